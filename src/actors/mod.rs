@@ -1,0 +1,1 @@
+//! The daemon's actors and the state they share.

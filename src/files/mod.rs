@@ -1,0 +1,1 @@
+//! Fetching, unpacking and caching the files that work needs.

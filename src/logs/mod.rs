@@ -1,0 +1,1 @@
+//! Captured output: its format on disk, writing it and reading it.

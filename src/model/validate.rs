@@ -1,0 +1,1 @@
+//! Checks on a request that need no knowledge of the node.

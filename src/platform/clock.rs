@@ -1,0 +1,25 @@
+//! The two clocks.
+
+use std::time::{Duration, SystemTime};
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::model::{Moment, Now, Timestamp};
+
+pub fn moment() -> Moment {
+    let time = clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux always has a monotonic clock");
+    Moment::default() + Duration::from(time)
+}
+
+pub fn wall() -> Timestamp {
+    SystemTime::now().into()
+}
+
+pub fn now() -> Now {
+    Now { moment: moment(), wall: wall() }
+}
+
+/// Differs after each boot. A [`Moment`] or a pid means nothing under another.
+pub fn boot_id() -> std::io::Result<String> {
+    Ok(std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+}

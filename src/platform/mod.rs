@@ -1,0 +1,5 @@
+//! Every system call that needs care, and all `unsafe`.
+
+pub mod clock;
+pub mod descriptors;
+pub mod users;

@@ -1,0 +1,1 @@
+//! Admission, victims, constraints and wait estimates, as pure functions.

@@ -1,0 +1,1 @@
+//! Durable key-value storage that notices its own damage.
