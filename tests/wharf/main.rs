@@ -1,0 +1,1 @@
+//! Tests of the real binary with real processes: a module per subject.
