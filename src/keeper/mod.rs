@@ -1,1 +1,7 @@
-//! The lingering process that parents containers, and the daemon's side of it.
+//! Keepers: the processes that parent containers and outlive the daemon.
+
+mod pool;
+mod types;
+
+pub use pool::*;
+pub use types::*;

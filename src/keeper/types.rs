@@ -1,0 +1,139 @@
+//! What the pool's callers give it and get back.
+
+use std::{io, os::fd::OwnedFd, path::PathBuf, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    AllocationId, Cpu, Environment, Isolation, Moment, Now, Outcome, Rlimits, RunId, Size, TerminalSize, Text, User,
+};
+
+/// Whoever holds the records of runs. It is never called from inside a method of the pool.
+pub trait Owner {
+    /// The run's status changed, or the run became known.
+    fn changed(&self, allocation: AllocationId, run: RunId);
+
+    /// Answers a keeper's periodic check. A run that is not wanted is stopped as `leaked`.
+    fn wants(&self, allocation: AllocationId, run: RunId) -> bool;
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum RunStatus {
+    Starting,
+    Running {
+        pid: u32,
+        started: Now,
+    },
+    /// Its whole tree is gone.
+    Ended {
+        outcome: Outcome,
+        started: Option<Now>,
+        ended: Now,
+    },
+}
+
+/// A keeper's copy of what a run was started from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    pub allocation_record: String,
+    pub container_record: String,
+    pub env: Arc<Environment>,
+}
+
+#[derive(Debug)]
+pub struct Start {
+    pub allocation: AllocationId,
+    pub run: RunId,
+    pub limits: Limits,
+    pub leak_grace: Duration,
+    pub launch: Launch,
+    /// Opaque JSON, given back by [`Origin`].
+    pub allocation_record: String,
+    pub container_record: String,
+    pub attachment: Option<Attachment>,
+}
+
+/// What the containers of one allocation may use together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub cpu: Cpu,
+    /// `cpu` is a ceiling as well as a weight.
+    pub cpu_cap: bool,
+    /// Zero is no limit.
+    pub memory_bytes: u64,
+    /// Opportunistic: it runs at idle priority, and is the first to go under memory pressure.
+    pub idle: bool,
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    pub command: Vec<Text>,
+    /// Share one `Arc` between launches where they are alike: it then travels to a keeper once.
+    pub env: Arc<Environment>,
+    /// Wins over `env`.
+    pub extra_env: Vec<(String, Text)>,
+    pub cwd: Cwd,
+    pub user: Arc<User>,
+    pub umask: u32,
+    pub rlimits: Rlimits,
+    /// The container's log directory.
+    pub logs: PathBuf,
+    pub attempt: u32,
+    /// When it is stopped as `timeout`.
+    pub deadline: Option<Moment>,
+    /// For the stops that the keeper decides on by itself.
+    pub stop_grace: Duration,
+    /// Keep standard input open for [`super::Keepers::input`].
+    pub stdin: bool,
+    pub terminal: Option<TerminalSize>,
+}
+
+/// Leaves out the environment, which holds secrets.
+impl std::fmt::Debug for Launch {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Launch").field("command", &self.command).field("cwd", &self.cwd).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cwd {
+    Given(Text),
+    /// Made for the user if it is missing, and removed at release if it is empty.
+    Private(PathBuf),
+}
+
+/// A local client's own streams, and its connection, which speaks [`crate::model::Attached`].
+#[derive(Debug)]
+pub struct Attachment {
+    pub streams: [OwnedFd; 3],
+    pub connection: OwnedFd,
+    /// Standard input is a terminal that becomes the container's controlling one.
+    pub terminal: bool,
+}
+
+/// Something that a state directory has left on the machine.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Leak {
+    pub allocation: Option<AllocationId>,
+    /// The pid of its keeper, while that lives. It ends the work by itself after the leak grace.
+    pub keeper: Option<u32>,
+    /// Workload processes that still run.
+    pub processes: Vec<u32>,
+    pub cgroups: Vec<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum KeeperError {
+    #[error("could not {action}: {source}")]
+    Io { action: String, source: io::Error },
+    #[error("isolation {0} can't be used here: {1}")]
+    Unusable(Isolation, String),
+    #[error("it uses {} of memory now, more than the {} asked for", used.rounded(), asked.rounded())]
+    MemoryInUse { used: Size, asked: Size },
+    #[error("it is not running")]
+    NotRunning,
+    #[error("it was not started with standard input open")]
+    NoInput,
+    #[error("{0}")]
+    Refused(String),
+}
