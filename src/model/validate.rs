@@ -1,1 +1,0 @@
-//! Checks on a request that need no knowledge of the node.
