@@ -1,1 +1,4 @@
-//! The front door for Hadoop YARN.
+//! The second front door: Wharf as a NodeManager in a Hadoop YARN cluster.
+
+pub mod conf;
+pub mod ids;
