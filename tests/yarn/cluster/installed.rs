@@ -1,0 +1,35 @@
+//! Where `tests/yarn/install` puts things.
+
+use std::{env, path::PathBuf};
+
+use nix::unistd::Uid;
+
+/// An interpreter that containers can read, whoever they run as.
+pub const PYTHON: &str = "/usr/bin/python3";
+
+fn cached(name: &str) -> PathBuf {
+    let cache = env::var("YARN_TEST_CACHE").unwrap_or_else(|_| format!("/var/tmp/wharf-yarn-tests-{}", Uid::current()));
+    let path = PathBuf::from(cache).join(name);
+    assert!(path.exists(), "{} is missing: run tests/yarn/install", path.display());
+    path
+}
+
+/// The directory of Hadoop's jars.
+pub fn hadoop() -> PathBuf {
+    cached(&format!("hadoop-{}", env::var("HADOOP_VERSION").as_deref().unwrap_or("3.5.0")))
+}
+
+pub fn spark_home() -> PathBuf {
+    cached("pyspark-4.3.0/pyspark")
+}
+
+pub fn java_home() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let javac = env::split_paths(&path).find_map(|directory| directory.join("javac").canonicalize().ok());
+    javac.expect("javac is on the PATH").ancestors().nth(2).unwrap().into()
+}
+
+/// A file under `tests/yarn`.
+pub fn source(name: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests/yarn", name].iter().collect()
+}

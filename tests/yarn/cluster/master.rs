@@ -1,0 +1,116 @@
+//! Drives `java/Master.java`, which lists the calls and their arguments.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{ChildStdin, ChildStdout, Stdio},
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Cluster, Node, Process, installed, process::tail, wait_for};
+
+/// An unmanaged ApplicationMaster on Hadoop's own client libraries.
+pub struct Master {
+    pub application: String,
+    process: Process,
+    requests: ChildStdin,
+    replies: BufReader<ChildStdout>,
+}
+
+/// What the ResourceManager granted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    /// The node's RPC address.
+    pub node: String,
+    /// The node's web address.
+    pub http: String,
+}
+
+/// The exception that a call threw.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+pub struct Failure {
+    pub class: String,
+    pub message: String,
+}
+
+impl Cluster {
+    /// Submits an application and registers as its master.
+    pub fn master(&self) -> Master {
+        if !self.root.join("classes").exists() {
+            let mut javac = self.command("javac");
+            javac.args(["-Xlint:all", "-Werror", "-proc:none", "-d", "classes", "-cp", &self.classpath()]);
+            javac.args(self.jvm_flags().iter().map(|flag| format!("-J{flag}")));
+            javac.args(["Master", "Grants", "Launches"].map(|class| installed::source(&format!("java/{class}.java"))));
+            self.spawn("javac", &mut javac).succeed();
+        }
+        let mut java = self.java("Master");
+        java.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut process = Process::spawn_logging_stderr(&mut java, self.client_log("master"));
+        let requests = process.child().stdin.take().unwrap();
+        let replies = BufReader::new(process.child().stdout.take().unwrap());
+        let mut master = Master { application: String::new(), process, requests, replies };
+        master.application = master.call("application", json!({})).unwrap().as_str().unwrap().into();
+        master
+    }
+}
+
+impl Master {
+    pub fn call(&mut self, name: &str, mut arguments: Value) -> Result<Value, Failure> {
+        arguments["call"] = name.into();
+        writeln!(self.requests, "{arguments}").unwrap();
+        let mut line = String::new();
+        self.replies.read_line(&mut line).unwrap();
+        assert!(!line.is_empty(), "the master ended during {name}:\n{}", tail(&self.process.log()));
+        let mut reply: Value = serde_json::from_str(&line).unwrap();
+        match reply.get("failure") {
+            Some(failure) => Err(Failure::deserialize(failure).unwrap()),
+            None => Ok(reply["result"].take()),
+        }
+    }
+
+    /// A call about one container, which may be another master's.
+    pub fn on(&mut self, container: &Container, name: &str, mut arguments: Value) -> Result<Value, Failure> {
+        arguments["container"] = json!(container);
+        self.call(name, arguments)
+    }
+
+    /// Asks the ResourceManager for containers, and waits for them all.
+    pub fn ask(&mut self, arguments: Value) -> Vec<Container> {
+        serde_json::from_value(self.call("ask", arguments).unwrap()).unwrap()
+    }
+
+    /// Guaranteed containers on this node.
+    pub fn grants(&mut self, node: &Node, count: usize, memory_mb: u32) -> Vec<Container> {
+        self.ask(json!({"host": node.host, "count": count, "memory": memory_mb}))
+    }
+
+    /// Starts a shell command and nothing else.
+    pub fn start(&mut self, container: &Container, command: &str) {
+        self.on(container, "start", json!({"commands": [command]})).unwrap();
+    }
+
+    pub fn status(&mut self, container: &Container) -> Value {
+        self.on(container, "status", json!({})).unwrap()
+    }
+
+    /// Waits for the node to report this sub-state: `SCHEDULED`, `RUNNING` or `DONE`.
+    pub fn reach(&mut self, container: &Container, sub_state: &str) -> Value {
+        wait_for(&format!("{} to be {sub_state}", container.id), || {
+            let status = self.status(container);
+            assert!(sub_state == "DONE" || status["sub_state"] != "DONE", "it ended first: {status}");
+            (status["sub_state"] == sub_state).then_some(status)
+        })
+    }
+
+    /// Waits for the ResourceManager to report the container's end, and gives that status.
+    pub fn completed(&mut self, container: &Container) -> Value {
+        self.on(container, "completed", json!({})).unwrap()
+    }
+
+    /// Ends the application as succeeded.
+    pub fn finish(mut self) {
+        self.call("finish", json!({})).unwrap();
+    }
+}

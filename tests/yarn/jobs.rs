@@ -1,0 +1,78 @@
+//! Unmodified Spark and MapReduce, from HDFS, with `yarn logs` during and after each job.
+
+use std::fs;
+
+use crate::cluster::{self, Cluster, Job, Kind, Node, Options, SparkMode, Words, wait_until};
+
+/// Neither node can hold a whole job, so both take part.
+const SMALL: &str = "-Dyarn.nodemanager.resource.memory-mb=2048";
+
+fn run_on(kinds: [Kind; 2], start: for<'a> fn(&'a Words) -> Job<'a>) {
+    cluster::run(Options { hdfs: true, ..Options::default() }, |cluster| {
+        let nodes = kinds.map(|kind| cluster.start_node(kind, &[SMALL]));
+        let words = cluster.words();
+        let mut job = start(&words);
+        job.wait_until_held();
+        let application = cluster.applications()[0]["id"].as_str().unwrap().to_owned();
+        check_logs(cluster, &nodes, &application, "LOCAL");
+        job.finish();
+
+        wait_until("the nodes to report the logs as aggregated", || {
+            let status = cluster.applications()[0]["logAggregationStatus"].clone();
+            assert!(status != "FAILED" && status != "TIME_OUT", "aggregation ended as {status}");
+            status == "SUCCEEDED"
+        });
+        check_logs(cluster, &nodes, &application, "AGGREGATED");
+        wait_until("the application's directories to go", || nodes.iter().all(is_tidy));
+    });
+}
+
+fn check_logs(cluster: &Cluster, nodes: &[Node], application: &str, origin: &str) {
+    let logs = cluster.yarn_logs(&["-applicationId", application]);
+    assert!(logs.status.success(), "{}", logs.stderr);
+    // The launch script in the logs holds these words too, but not as a line.
+    assert!(logs.stdout.lines().any(|line| line == Job::HELD), "no task's output is in:\n{}", logs.stdout);
+    let lines: Vec<&str> = logs.stdout.lines().collect();
+    for node in nodes {
+        let is_heading = |pair: &[&str]| {
+            pair[0].contains(&format!(" on {}", node.host)) && pair[1] == format!("LogAggregationType: {origin}")
+        };
+        assert!(lines.windows(2).any(is_heading), "no {origin} logs of {}:\n{}", node.host, logs.stderr);
+    }
+}
+
+fn is_tidy(node: &Node) -> bool {
+    let children = |path| fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path());
+    let mut users = children(node.root.join("local/usercache"));
+    children(node.root.join("logs")).count() == 0 && users.all(|user| children(user.join("appcache")).count() == 0)
+}
+
+#[test]
+fn spark_in_client_mode_runs_on_two_wharf_nodes() {
+    run_on([Kind::Wharf; 2], |words| words.spark("counts", SparkMode::Client, &[]));
+}
+
+#[test]
+fn spark_in_cluster_mode_runs_on_two_wharf_nodes() {
+    run_on([Kind::Wharf; 2], |words| words.spark("counts", SparkMode::Cluster, &[]));
+}
+
+#[test]
+fn mapreduce_runs_on_two_wharf_nodes() {
+    run_on([Kind::Wharf; 2], |words| words.mapreduce("counts"));
+}
+
+#[test]
+fn spark_in_client_mode_runs_beside_a_stock_node() {
+    run_on([Kind::Wharf, Kind::Stock], |words| words.spark("counts", SparkMode::Client, &[]));
+}
+
+#[test]
+fn spark_in_cluster_mode_runs_beside_a_stock_node() {
+    run_on([Kind::Wharf, Kind::Stock], |words| words.spark("counts", SparkMode::Cluster, &[]));
+}
+
+#[test]
+fn mapreduce_runs_beside_a_stock_node() {
+    run_on([Kind::Wharf, Kind::Stock], |words| words.mapreduce("counts"));
+}

@@ -1,0 +1,5 @@
+//! Wharf against real Hadoop daemons. Run these with `tests/yarn/run`, which installs what they need.
+
+pub mod cluster;
+
+mod jobs;
