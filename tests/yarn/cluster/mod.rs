@@ -190,7 +190,7 @@ impl Cluster {
         };
         [8033, 8088].into_iter().for_each(wait_for_port);
         if self.options.high_availability {
-            self.rmadmin(&["-transitionToActive", &format!("rm{index}")]);
+            self.rmadmin(&["-transitionToActive", "--forceactive", &format!("rm{index}")]);
         }
         [8030, 8031, 8032].into_iter().for_each(wait_for_port);
         self.active.set(index);
