@@ -2,3 +2,6 @@
 
 pub mod conf;
 pub mod ids;
+pub mod proto;
+pub mod rpc;
+pub mod tokens;
