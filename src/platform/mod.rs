@@ -2,4 +2,5 @@
 
 pub mod clock;
 pub mod descriptors;
+pub mod machine;
 pub mod users;
