@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    wharfd::store::inspector_main();
     wharfd::cli::main()
 }

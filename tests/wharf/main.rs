@@ -1,1 +1,2 @@
 //! Tests of the real binary with real processes: a module per subject.
+mod store;
