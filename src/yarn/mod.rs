@@ -2,6 +2,7 @@
 
 pub mod conf;
 pub mod ids;
+pub mod node;
 pub mod proto;
 pub mod rpc;
 pub mod tokens;

@@ -10,7 +10,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("hadoop.security.secret-manager.key-generator.algorithm", "HmacSHA1"),
     ("hadoop.http.authentication.type", "simple"),
     ("ipc.maximum.data.length", "134217728"),
-    ("ipc.client.connection.maxidletime", "10000"),
     ("mapreduce.shuffle.port", "13562"),
     ("mapreduce.shuffle.ssl.enabled", "false"),
     ("yarn.acl.enable", "false"),
@@ -45,6 +44,9 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("yarn.nodemanager.container-diagnostics-maximum-size", "10000"),
     ("yarn.nodemanager.container.stderr.tail.bytes", "4096"),
     ("yarn.nodemanager.duration-to-track-stopped-containers", "600000"),
+    ("yarn.nodemanager.log-container-debug-info.enabled", "true"),
+    ("yarn.nodemanager.linux-container-executor.nonsecure-mode.limit-users", "true"),
+    ("yarn.nodemanager.linux-container-executor.nonsecure-mode.local-user", "nobody"),
     ("yarn.nodemanager.user-home-dir", "/home/"),
     ("yarn.nodemanager.admin-env", "MALLOC_ARENA_MAX=$MALLOC_ARENA_MAX"),
     (

@@ -1,6 +1,7 @@
 //! Hadoop's configuration, read as Hadoop reads it: site files over defaults, `final`, XInclude and `${...}`.
 
 mod defaults;
+mod environment;
 mod xml;
 
 use std::{
@@ -76,9 +77,10 @@ pub enum Service {
     Web,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Conf {
     dir: PathBuf,
+    environment: BTreeMap<String, String>,
     /// From the files and `-D`, before substitution.
     set: BTreeMap<String, String>,
     /// The keys that were asked for, so that the others can be named as having no effect.
@@ -104,18 +106,14 @@ impl Conf {
 
     pub fn read(dir: &Path, overrides: &[Override]) -> Result<Self, ConfError> {
         let dir = std::path::absolute(dir).map_err(|source| ConfError::Read { path: dir.into(), source })?;
-        let (mut set, mut finals) = (BTreeMap::new(), BTreeSet::new());
-        for file in FILES {
-            for property in xml::read(&dir.join(file), 0)?.unwrap_or_default() {
-                let name = if property.name == "fs.default.name" { "fs.defaultFS".into() } else { property.name };
-                if let Some(value) = property.value.filter(|_| !finals.contains(&name)) {
-                    set.insert(name.clone(), value);
-                }
-                finals.extend(property.is_final.then_some(name));
-            }
-        }
+        let mut set = read_files(&dir, &FILES)?;
         set.extend(overrides.iter().map(|each| (each.key.clone(), each.value.clone())));
-        Ok(Self { dir, set, asked: Mutex::default() })
+        Ok(Self { environment: environment::read(&dir)?, dir, set, asked: Mutex::default() })
+    }
+
+    /// The settings of `hadoop-policy.xml`, which Hadoop reads apart from the rest.
+    pub fn policy(&self) -> Result<Self, ConfError> {
+        Ok(Self::of(read_files(&self.dir, &["hadoop-policy.xml"])?))
     }
 
     /// Just these settings over the defaults, with no files.
@@ -125,6 +123,11 @@ impl Conf {
 
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// The variables that a stock daemon would have.
+    pub fn environment(&self) -> &BTreeMap<String, String> {
+        &self.environment
     }
 
     /// The value or its default, substituted and trimmed. An empty one is `None`.
@@ -234,16 +237,32 @@ impl Conf {
             });
             let Some((start, name)) = found else { break };
             let setting = if asking { self.raw(name) } else { self.peek(name) };
-            let Some(replacement) = setting.map(String::from).or_else(|| outside_value(name)) else { break };
+            let Some(replacement) = setting.map(String::from).or_else(|| outside_value(name, &self.environment)) else {
+                break;
+            };
             value.replace_range(start..start + name.len() + 3, &replacement);
         }
         value
     }
 }
 
+fn read_files(dir: &Path, files: &[&str]) -> Result<BTreeMap<String, String>, ConfError> {
+    let (mut set, mut finals) = (BTreeMap::new(), BTreeSet::new());
+    for file in files {
+        for property in xml::read(&dir.join(file), 0)?.unwrap_or_default() {
+            let name = if property.name == "fs.default.name" { "fs.defaultFS".into() } else { property.name };
+            if let Some(value) = property.value.filter(|_| !finals.contains(&name)) {
+                set.insert(name.clone(), value);
+            }
+            finals.extend(property.is_final.then_some(name));
+        }
+    }
+    Ok(set)
+}
+
 /// `env.NAME`, and the Java properties that Hadoop's start scripts set.
-fn outside_value(name: &str) -> Option<String> {
-    let variable = |name: &str| env::var(name).ok();
+fn outside_value(name: &str, environment: &BTreeMap<String, String>) -> Option<String> {
+    let variable = |name: &str| environment.get(name).cloned();
     if let Some(name) = name.strip_prefix("env.") {
         let Some((name, fallback)) = name.split_once('-') else { return variable(name) };
         return match name.strip_suffix(':') {
@@ -295,7 +314,7 @@ mod tests {
         let conf = site(&[("yarn-site.xml", yarn), ("more.xml", r#"<property name="a" value="1"/>"#)], &[]).unwrap();
         assert_eq!((conf.get("a").unwrap(), conf.get("b").unwrap()), ("1".into(), "2".into()));
         for (href, why) in [("gone.xml", "no such file"), ("yarn-site.xml", "loop")] {
-            let error = site(&[("yarn-site.xml", &format!(r#"<xi:include href="{href}"/>"#))], &[]).unwrap_err();
+            let error = site(&[("yarn-site.xml", &format!(r#"<xi:include href="{href}"/>"#))], &[]).err().unwrap();
             assert!(error.to_string().contains(why), "{error}");
         }
     }
@@ -312,6 +331,16 @@ mod tests {
         assert_eq!(conf.list("yarn.nodemanager.local-dirs"), ["/data/one/nm-local-dir"]);
         assert_eq!(conf.get("loop").unwrap(), "${loop}");
         assert_eq!(conf.get("unknown").unwrap(), "${nothing}/x");
+    }
+
+    #[test]
+    fn the_env_scripts_set_variables_that_settings_can_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let script = "echo noise\r\nexport JAVA_HOME=/opt/java\r\nHADOOP_LOG_DIR=/var/log/h\r\n";
+        std::fs::write(dir.path().join("hadoop-env.sh"), script).unwrap();
+        let conf = Conf::read(dir.path(), &[]).unwrap();
+        assert_eq!(conf.environment()["JAVA_HOME"], "/opt/java");
+        assert_eq!(conf.list("yarn.nodemanager.log-dirs"), ["/var/log/h/userlogs"]);
     }
 
     #[test]

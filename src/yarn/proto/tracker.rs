@@ -10,6 +10,7 @@ pub const TRACKER_PROTOCOL: &str = "org.apache.hadoop.yarn.server.api.ResourceTr
 
 enumerations! {
     NodeAction { Normal = 0, Resync = 1, Shutdown = 2 }
+    AggregationState { Succeeded = 4, Failed = 5 }
 }
 
 messages! {
@@ -107,10 +108,17 @@ messages! {
         1 (message, required) node: NodeId,
     }
 
+    AggregationReport {
+        1 (message, required) application: ApplicationId,
+        2 (enumeration = "AggregationState", required) state: i32,
+        3 (string, required) diagnostics: String,
+    }
+
     Heartbeat {
         1 (message, required) status: NodeStatus,
         2 (message, required) container_key: MasterKey,
         3 (message, required) node_key: MasterKey,
+        5 (message, repeated) aggregations: Vec<AggregationReport>,
         8 (int64, required) credentials_sequence: i64,
     }
 

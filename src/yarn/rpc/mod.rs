@@ -4,6 +4,8 @@ mod client;
 mod digest;
 mod server;
 mod session;
+#[cfg(test)]
+mod tests;
 
 pub use client::{Client, RpcError};
 pub use server::{Protocol, serve};
