@@ -1,5 +1,7 @@
 //! The `wharf` command.
 
+pub mod job;
+
 use std::process::ExitCode;
 
 use clap::Parser;
