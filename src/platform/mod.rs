@@ -2,5 +2,7 @@
 
 pub mod clock;
 pub mod descriptors;
+pub mod directory;
 pub mod machine;
+pub mod rights;
 pub mod users;

@@ -1,0 +1,219 @@
+//! Filling one work directory: every copy is made ready out of sight, and then each is moved in.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::SystemTime,
+};
+
+use super::{
+    Cause, FileError, Placement, Shared,
+    copies::{Loan, Recipe, Replica, Spare},
+    downloads::Download,
+    meter::Meter,
+    remove::remove,
+    scope::Holder,
+    stamp::{self, Stamp},
+    tree, turns, unpack, work,
+};
+use crate::{
+    model::{FileSpec, validate::Origin},
+    platform::{
+        directory::{self, Directory, Kind},
+        rights::as_user,
+    },
+};
+
+/// How often a local source is read again because it changed meanwhile.
+const REREADS: usize = 2;
+
+pub struct Wanted {
+    pub recipe: Recipe,
+    pub target: PathBuf,
+    /// Of a remote source. Holding it keeps it from eviction.
+    pub download: Option<Arc<Download>>,
+}
+
+impl Wanted {
+    pub fn new(placement: &Placement, file: &FileSpec) -> Result<Self, FileError> {
+        let recipe = Recipe {
+            origin: file.origin()?,
+            archive: file.archive,
+            checksum: file.checksum()?,
+            holder: Holder::of(placement, file.scope),
+            user: placement.user.clone(),
+        };
+        Ok(Self { recipe, target: file.target()?, download: None })
+    }
+}
+
+/// What becomes of an entry that a new one replaces.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Displaced {
+    Removed,
+    Kept,
+}
+
+pub struct Delivery<'a> {
+    pub shared: &'a Shared,
+    pub placement: &'a Placement,
+    pub displaced: Displaced,
+    pub progress: &'a dyn Fn(String),
+    pub abandoned: &'a dyn Fn() -> bool,
+}
+
+/// Where copies are made ready.
+#[derive(Clone, Copy)]
+struct Bench<'a> {
+    directory: &'a Directory,
+    /// It is the user's room in the cache. If that is on another mount, it is the work directory.
+    in_cache: bool,
+}
+
+/// A name on the bench. Whatever has it when this is dropped is deleted.
+struct Staged<'a> {
+    bench: &'a Directory,
+    name: OsString,
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = remove(self.bench, &self.name) {
+            tracing::warn!(name = ?self.name, %error, "can't delete an unused copy");
+        }
+    }
+}
+
+impl Delivery<'_> {
+    pub fn run(&self, wanted: Vec<Wanted>) -> Result<Vec<Loan>, FileError> {
+        let Placement { user, directory: path, .. } = self.placement;
+        let failed = |error| FileError::Directory { path: path.clone(), error };
+        let _turn = turns::take(path);
+        // Its caller may have deleted the directory by now, and it must not come back.
+        if (self.abandoned)() {
+            return Err(FileError::Interrupted);
+        }
+        let (directory, made) = work::open(path, user).map_err(failed)?;
+        if wanted.is_empty() {
+            return Ok(Vec::new());
+        }
+        let loans = self.shared.copies.room(user).map_err(failed).and_then(|room| {
+            let in_cache = room.shares_mount_with(&directory);
+            self.fill(&directory, Bench { directory: if in_cache { &room } else { &directory }, in_cache }, &wanted)
+        });
+        if made && loans.is_err() {
+            fs::remove_dir(path).ok();
+        }
+        loans
+    }
+
+    fn fill(&self, directory: &Directory, bench: Bench, wanted: &[Wanted]) -> Result<Vec<Loan>, FileError> {
+        let mut ready = Vec::new();
+        for file in wanted {
+            ready.push(self.prepare(bench, file).map_err(|cause| file.recipe.failure(cause))?);
+        }
+        let mut loans = Vec::new();
+        for (position, (file, (staged, copy))) in wanted.iter().zip(&ready).enumerate() {
+            match as_user(&self.placement.user, || self.swap_in(directory, staged, file, copy.stamp)) {
+                Ok(stamp) => loans.push(Loan { copy: Replica { stamp, ..copy.clone() }, target: file.target.clone() }),
+                Err(error) => {
+                    for (file, (staged, _)) in wanted.iter().zip(&ready).take(position).rev() {
+                        as_user(&self.placement.user, || swap_out(directory, staged, file)).ok();
+                    }
+                    return Err(file.recipe.failure(Cause::from(error).at(&file.target)));
+                }
+            }
+        }
+        for (file, (staged, _)) in wanted.iter().zip(&ready) {
+            if self.displaced == Displaced::Kept && staged.bench.status(&staged.name).is_ok() {
+                let shelve = || work::shelve(staged.bench, &staged.name, directory, self.placement, &file.target);
+                as_user(&self.placement.user, shelve).map_err(|error| file.recipe.failure(Cause::from(error)))?;
+            }
+        }
+        Ok(loans)
+    }
+
+    /// Returns the copy's stamp in its new place.
+    fn swap_in(&self, directory: &Directory, staged: &Staged, file: &Wanted, stamp: Stamp) -> io::Result<Stamp> {
+        let (above, name) = tree::split(&file.target)?;
+        let parent = directory.enter_making(above, || ())?;
+        work::swap_in(staged.bench, &staged.name, &parent, name)?;
+        Ok(stamp.moved(&parent, name).unwrap_or(stamp))
+    }
+
+    fn prepare<'b>(&self, bench: Bench<'b>, file: &Wanted) -> Result<(Staged<'b>, Replica), Cause> {
+        let user = &self.placement.user;
+        if let Origin::Local(path) = &file.recipe.origin {
+            let mut rereads = 0..REREADS;
+            return as_user(user, || {
+                loop {
+                    match self.copy_of(bench, file, &directory::open_source(path)?) {
+                        Err(Cause::Changed) if rereads.next().is_some() => {}
+                        result => return result,
+                    }
+                }
+            });
+        }
+        let download = file.download.as_ref().ok_or(Cause::Interrupted)?;
+        let copied = match download.open() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(Cause::Changed),
+            source => as_user(user, || self.copy_of(bench, file, &source?)),
+        };
+        match copied {
+            // Nothing is gained by keeping a download that can't be used, as a bad archive can't.
+            Err(cause) if !matches!(cause, Cause::Abandoned) => {
+                self.shared.downloads.condemn(download);
+                Err(if matches!(cause, Cause::Changed) { Cause::Damaged } else { cause })
+            }
+            copied => copied,
+        }
+    }
+
+    fn copy_of<'b>(&self, bench: Bench<'b>, file: &Wanted, source: &File) -> Result<(Staged<'b>, Replica), Cause> {
+        let (copies, recipe) = (&self.shared.copies, &file.recipe);
+        if Kind::of(&directory::status(source)?) == Kind::Special {
+            return Err(Cause::Special);
+        }
+        let began = SystemTime::now();
+        let state = Stamp::of(source)?;
+        if file.download.as_ref().is_some_and(|download| download.stamp() != state) {
+            return Err(Cause::Changed);
+        }
+        if let Some(Spare { copy, name }) =
+            bench.in_cache.then(|| copies.take_spare(bench.directory, recipe, state)).flatten()
+        {
+            return Ok((Staged { bench: bench.directory, name }, copy));
+        }
+        let staged = Staged { bench: bench.directory, name: copies.fresh_name() };
+        let built = self.build(file, source, staged.bench, &staged.name);
+        if Stamp::of(source)? != state {
+            return Err(Cause::Changed);
+        }
+        built?;
+        let lasting = file.download.as_ref().map_or_else(|| state.is_settled(began), |download| download.is_cached());
+        let stamp = Stamp::of(&staged.bench.read(&staged.name)?)?;
+        Ok((staged, Replica { recipe: recipe.clone(), source: (lasting && bench.in_cache).then_some(state), stamp }))
+    }
+
+    fn build(&self, file: &Wanted, source: &File, bench: &Directory, name: &OsStr) -> Result<(), Cause> {
+        let recipe = &file.recipe;
+        let verb = if recipe.archive { "unpacking" } else { "copying" };
+        let report = |amount| (self.progress)(format!("{verb} {recipe}: {amount}"));
+        let meter = &mut Meter::new(self.shared.max_file_bytes, &report, self.abandoned);
+        if let Some(expected) = recipe.checksum.as_ref().filter(|_| file.download.is_none()) {
+            meter.restart(Some(source.metadata()?.len()))?;
+            stamp::verify(source, expected, meter)?;
+            meter.restart(None)?;
+        }
+        if recipe.archive { unpack::unpack(source, bench, name, meter) } else { tree::copy(source, bench, name, meter) }
+    }
+}
+
+/// Undoes a swap: the new entry goes back to the bench, and what it displaced returns.
+fn swap_out(directory: &Directory, staged: &Staged, file: &Wanted) -> io::Result<()> {
+    let (above, name) = tree::split(&file.target)?;
+    work::swap_in(&directory.enter(above)?, name, staged.bench, &staged.name)
+}

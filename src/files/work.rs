@@ -1,0 +1,91 @@
+//! Work directories: making one, swapping an entry into it, and undoing that.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs::{self, DirBuilder},
+    io::{self, ErrorKind},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::Path,
+};
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{
+    FileError, Placement, Verdict,
+    remove::{remove, unless_gone},
+    tree::split,
+    turns,
+};
+use crate::{
+    model::{Name, User},
+    platform::{directory::Directory, rights::as_user},
+};
+
+/// Opens the user's directory at `path`, and says whether it had to be made.
+pub fn open(path: &Path, user: &User) -> io::Result<(Directory, bool)> {
+    let (above, name) = split(path)?;
+    let open = || -> io::Result<(Directory, bool)> {
+        let open_parent = || Directory::open(&above.join("."));
+        let parent = open_parent()
+            .or_else(|_| DirBuilder::new().recursive(true).mode(0o711).create(above).and_then(|()| open_parent()))?;
+        let made = parent.make(name, 0o700)?;
+        Ok((parent.enter(name)?, made))
+    };
+    // A user who owns part of the path could swap in a link, and have the daemon give away any place.
+    let from_the_top: Vec<&Path> = above.ancestors().collect();
+    if from_the_top.iter().rev().any(|part| fs::metadata(part).is_ok_and(|found| found.uid() == user.uid)) {
+        return as_user(user, open);
+    }
+    let (directory, made) = open()?;
+    if directory.own_status()?.st_uid != user.uid {
+        directory.set_owner(user.uid, user.gid)?;
+    }
+    Ok((directory, made))
+}
+
+/// Moves `name` to `new_name` in one step. What was there before, if anything, is left as `name`.
+pub fn swap_in(from: &Directory, name: &OsStr, to: &Directory, new_name: &OsStr) -> io::Result<()> {
+    match from.exchange(name, to, new_name) {
+        // The second comes from file systems that can't exchange, such as NFS.
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidInput) => {
+            from.rename(name, to, new_name)
+        }
+        exchanged => exchanged,
+    }
+}
+
+/// Where in the directory a replacement keeps what it displaced. There it outlives the daemon.
+fn shelf(placement: &Placement) -> OsString {
+    format!(".wharf-previous.{}", placement.container.as_ref().map_or("", Name::as_str)).into()
+}
+
+fn shelved_name(target: &Path) -> OsString {
+    format!("{:032x}", xxh3_128(target.as_os_str().as_encoded_bytes())).into()
+}
+
+/// Keeps `name`, which was at `target`, unless an earlier try of the same replacement kept the original.
+pub fn shelve(from: &Directory, name: &OsStr, directory: &Directory, of: &Placement, target: &Path) -> io::Result<()> {
+    let (shelf, shelved) = (directory.enter_making(shelf(of).as_ref(), || ())?, shelved_name(target));
+    if shelf.status(&shelved).is_ok() { Ok(()) } else { from.rename(name, &shelf, &shelved) }
+}
+
+pub fn conclude(placement: &Placement, verdict: Verdict) -> Result<(), FileError> {
+    let targets = placement.files.iter().map(|file| file.target()).collect::<Result<Vec<_>, _>>()?;
+    let _turn = turns::take(&placement.directory);
+    let conclude = |directory: Directory| {
+        as_user(&placement.user, || {
+            let kept = directory.enter(shelf(placement))?;
+            for target in targets.iter().filter(|_| verdict == Verdict::RollBack) {
+                let (above, name) = split(target)?;
+                let shelved = shelved_name(target);
+                if kept.status(&shelved).is_ok() {
+                    swap_in(&kept, &shelved, &directory.enter_making(above, || ())?, name)?;
+                    remove(&kept, &shelved)?;
+                }
+            }
+            remove(&directory, &shelf(placement))
+        })
+    };
+    unless_gone(Directory::open(&placement.directory).and_then(conclude))
+        .map_err(|error| FileError::Directory { path: placement.directory.clone(), error })
+}
