@@ -33,7 +33,7 @@ const REREADS: usize = 2;
 pub struct Wanted {
     pub recipe: Recipe,
     pub target: PathBuf,
-    /// Of a remote source. Holding it keeps it from eviction.
+    /// Of a remote source. Holding it keeps it on disk.
     pub download: Option<Arc<Download>>,
 }
 

@@ -208,13 +208,14 @@ impl Downloads {
         self.index.lock().pinned.keys().filter_map(|key| key.holder.end()).collect()
     }
 
-    /// Evicts the least recently used that nobody is using, and returns the bytes that remain.
+    /// Evicts the least recently used, and returns the bytes that remain. One that is being copied
+    /// stays on disk until that is done.
     pub fn trim(&self, cap_bytes: u64) -> u64 {
         let mut index = self.index.lock();
         while index.bytes > cap_bytes || index.evictable.len() > MOST_DOWNLOADS {
-            let idle = index.evictable.iter().filter(|(_, entry)| Arc::strong_count(&entry.download) == 1);
+            let entries = index.evictable.iter();
             // One that could never fit goes first, or it would push out all the others on its way.
-            let victim = idle.min_by_key(|(_, entry)| (entry.download.stamp().bytes <= cap_bytes, entry.used));
+            let victim = entries.min_by_key(|(_, entry)| (entry.download.stamp().bytes <= cap_bytes, entry.used));
             let Some(key) = victim.map(|(key, _)| key.clone()) else { break };
             index.remove(&key);
         }

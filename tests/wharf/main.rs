@@ -1,2 +1,3 @@
 //! Tests of the real binary with real processes: a module per subject.
+mod files;
 mod store;

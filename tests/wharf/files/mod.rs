@@ -1,0 +1,7 @@
+//! Localization.
+
+mod archives;
+mod cache;
+mod placing;
+mod rig;
+mod server;
