@@ -112,11 +112,28 @@ impl Directory {
     pub fn remove(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
         Ok(unlinkat(self, entry(name.as_ref())?, UnlinkatFlags::NoRemoveDir)?)
     }
+
+    pub fn remove_if_empty(&self, name: impl AsRef<OsStr>) -> io::Result<()> {
+        Ok(unlinkat(self, entry(name.as_ref())?, UnlinkatFlags::RemoveDir)?)
+    }
 }
 
 impl AsFd for Directory {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// `None` for what is gone, or was replaced with something that is never read.
+pub(super) fn if_usable<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
+    match opened {
+        Ok(opened) => Ok(Some(opened)),
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidData) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
     }
 }
 

@@ -10,12 +10,19 @@
 //! So a task that prints once costs one file. Files only grow, and none grows once a later segment exists.
 //! A segment that begins past the end of the one before it follows a gap. An empty one marks where a gap ends.
 
-use std::io::{self, ErrorKind};
+use std::{
+    fs::File,
+    io::{self, ErrorKind},
+    ops::Range,
+    os::unix::fs::FileExt,
+};
 
 use super::Directory;
 use crate::model::{Stream, Timestamp};
 
 const VERSION: &str = "v1";
+/// A mark's position must fit in 32 bits.
+pub const MOST_SEGMENT_BYTES: u64 = 1 << 31;
 
 /// What a segment's name says. Segments sort by stream, and then in the order they were written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,5 +110,43 @@ impl Mark {
         bytes[..4].copy_from_slice(&self.position.to_le_bytes());
         bytes[4..].copy_from_slice(&self.time.0.to_le_bytes());
         bytes
+    }
+
+    fn decode(bytes: &[u8; Self::BYTES]) -> Self {
+        let [a, b, c, d, time @ ..] = *bytes;
+        Self { position: u32::from_le_bytes([a, b, c, d]), time: plausible(u64::from_le_bytes(time)) }
+    }
+}
+
+/// A segment's marks, as many as there were when it was opened.
+pub struct Index {
+    file: File,
+    count: u64,
+}
+
+impl Index {
+    pub fn new(file: File) -> io::Result<Self> {
+        Ok(Self { count: file.metadata()?.len() / Mark::BYTES as u64, file })
+    }
+
+    /// Those of the marks with these numbers that exist.
+    pub fn marks(&self, numbers: Range<u64>) -> io::Result<Vec<Mark>> {
+        let mut bytes = vec![0; numbers.end.min(self.count).saturating_sub(numbers.start) as usize * Mark::BYTES];
+        let length = self.file.read_at(&mut bytes, numbers.start * Mark::BYTES as u64)?;
+        Ok(bytes[..length].as_chunks().0.iter().map(Mark::decode).collect())
+    }
+
+    /// The number of the first mark that is not `before`, by bisection.
+    pub fn find(&self, before: impl Fn(&Mark) -> bool) -> io::Result<u64> {
+        let (mut low, mut high) = (0, self.count);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.marks(middle..middle + 1)?.first().is_some_and(&before) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        Ok(low)
     }
 }

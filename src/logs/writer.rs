@@ -15,7 +15,7 @@ use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 
 use super::{
     Directory,
-    format::{Mark, Segment},
+    format::{MOST_SEGMENT_BYTES, Mark, Segment},
 };
 use crate::model::{Size, Stream, Timestamp};
 
@@ -23,8 +23,6 @@ use crate::model::{Size, Stream, Timestamp};
 const PARTS: u64 = 8;
 /// What the smallest file takes on disk.
 const BLOCK_BYTES: u64 = 4_096;
-/// A mark's position must fit in 32 bits.
-const MOST_SEGMENT_BYTES: u64 = 1 << 31;
 /// Per stream. Each attempt that prints begins a segment.
 const MOST_SEGMENTS: usize = 1_000;
 /// How finely times are kept, and how finely once a segment's index has outgrown its share.
