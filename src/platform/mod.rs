@@ -2,7 +2,10 @@
 
 pub mod clock;
 pub mod descriptors;
+pub mod detach;
 pub mod directory;
+pub mod interrupts;
 pub mod machine;
 pub mod rights;
+pub mod terminal;
 pub mod users;
