@@ -1,3 +1,5 @@
 //! Tests of the real binary with real processes: a module per subject.
 mod files;
 mod store;
+
+pub mod support;
