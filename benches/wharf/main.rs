@@ -1,0 +1,42 @@
+//! Every benchmark. `cargo bench` runs them all, and `cargo bench -- NAME...` those named.
+//!
+//! They measure the whole machine, so run them on one that is otherwise idle.
+
+mod decisions;
+mod estimates;
+mod sharing;
+mod support;
+mod workload;
+
+use std::{env, process::ExitCode};
+
+type Benchmark = fn() -> support::Outcome;
+
+const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("decisions", decisions::cost_by_queue_length),
+    ("submissions", decisions::ten_thousand_submissions),
+    ("yielding", sharing::yielding),
+    ("utilization", sharing::utilization),
+    ("estimates", estimates::accuracy),
+];
+
+fn main() -> ExitCode {
+    let names: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if workload::run_if_asked(&names) {
+        return ExitCode::SUCCESS;
+    }
+    let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        eprintln!("{unknown:?} is not one of: {}", known.join(", "));
+        return ExitCode::FAILURE;
+    }
+    let mut status = ExitCode::SUCCESS;
+    for (name, run) in BENCHMARKS.iter().filter(|(name, _)| names.is_empty() || names.iter().any(|own| own == name)) {
+        println!("\n{name}");
+        if let Err(error) = run() {
+            eprintln!("{name} failed: {error}");
+            status = ExitCode::FAILURE;
+        }
+    }
+    status
+}
