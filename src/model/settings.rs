@@ -72,6 +72,8 @@ pub struct Settings {
     pub health_interval: Span,
     /// With less free space than this under the state directory, new work is refused.
     pub min_free_disk: Size,
+    /// With less memory available than this, opportunistic work is shed. When unset, 3% of the machine's, up to 1 GiB.
+    pub min_free_mem: Option<Size>,
 
     /// Kept per stream of each container.
     pub log_size: Size,
@@ -125,6 +127,7 @@ impl Default for Settings {
             health_script: None,
             health_interval: Span::seconds(10),
             min_free_disk: Size::mib(64),
+            min_free_mem: None,
             log_size: Size::mib(100),
             aggregate_dir: None,
             aggregate_interval: Span::seconds(HOUR),

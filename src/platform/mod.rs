@@ -7,5 +7,6 @@ pub mod directory;
 pub mod interrupts;
 pub mod machine;
 pub mod rights;
+pub mod script;
 pub mod terminal;
 pub mod users;

@@ -151,6 +151,9 @@ impl Scheduler {
         self.check(&demand)?;
         if let Some(grant) = self.node.ledger.grants().get(&id).filter(|grant| grant.state != State::Promised).cloned()
         {
+            if grant.ask.demand == demand {
+                return Ok(grant.devices);
+            }
             let devices = self.change().resize(id, grant, demand, now)?;
             self.lenders.remove(&id);
             return Ok(devices);

@@ -4,33 +4,25 @@ use std::{
     collections::BTreeMap,
     io,
     path::{Path, PathBuf},
-    process::Stdio,
     sync::Arc,
     time::Duration,
 };
 
 use nix::{
-    sys::{
-        signal::{Signal, killpg},
-        statvfs::statvfs,
-    },
-    unistd::{AccessFlags, Pid, access},
+    sys::statvfs::statvfs,
+    unistd::{AccessFlags, access},
 };
 use parking_lot::Mutex;
-use tokio::{
-    io::AsyncReadExt,
-    process::Command,
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::{task::spawn_blocking, time::sleep};
 
 use super::now_ms;
-use crate::yarn::{
-    conf::{Conf, ConfError},
-    proto::Health,
+use crate::{
+    platform::script,
+    yarn::{
+        conf::{Conf, ConfError},
+        proto::Health,
+    },
 };
-
-const MAX_SCRIPT_OUTPUT: u64 = 64 << 10;
 
 #[derive(Default)]
 pub struct Checks {
@@ -132,32 +124,13 @@ impl Checks {
 impl Script {
     /// As in Hadoop, a line that begins with `ERROR` counts only if the script exits with 0.
     async fn problem(&self) -> Option<String> {
-        match self.run().await {
-            Ok(Some(output)) if output.lines().any(|line| line.starts_with("ERROR")) => Some(output.trim().into()),
+        match script::run(&self.path, &self.arguments, self.patience).await {
+            Ok((status, output)) if status.success() && output.lines().any(|line| line.starts_with("ERROR")) => {
+                Some(output.trim().into())
+            }
             Ok(_) => None,
             Err(error) => Some(format!("the health script {} failed: {error}", self.path.display())),
         }
-    }
-
-    /// Its output, if it succeeded.
-    async fn run(&self) -> io::Result<Option<String>> {
-        let mut command = Command::new(&self.path);
-        command.args(&self.arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
-        let (mut stdout, mut output) = (child.stdout.take().expect("stdout is piped"), Vec::new());
-        let finished = timeout(self.patience, async {
-            (&mut stdout).take(MAX_SCRIPT_OUTPUT).read_to_end(&mut output).await?;
-            tokio::io::copy(&mut stdout, &mut tokio::io::sink()).await?;
-            child.wait().await
-        });
-        let Ok(status) = finished.await else {
-            // It has not been waited for, so the number of its group is still its own.
-            if let Some(pid) = child.id() {
-                killpg(Pid::from_raw(pid as i32), Signal::SIGKILL)?;
-            }
-            return Err(io::Error::other("it timed out"));
-        };
-        Ok(status?.success().then(|| String::from_utf8_lossy(&output).into()))
     }
 }
 
