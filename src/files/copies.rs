@@ -26,7 +26,7 @@ use super::{
     turns,
 };
 use crate::{
-    model::{AllocationId, User, validate::Origin},
+    model::{AllocationId, User, YarnRules, validate::Origin},
     platform::{directory::Directory, rights::as_user},
 };
 
@@ -40,6 +40,7 @@ pub struct Recipe {
     pub checksum: Option<String>,
     pub holder: Holder,
     pub user: Arc<User>,
+    pub yarn: Option<Box<YarnRules>>,
 }
 
 impl Recipe {

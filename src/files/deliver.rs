@@ -4,10 +4,12 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{self, File},
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::SystemTime,
 };
+
+use regex::Regex;
 
 use super::{
     Cause, FileError, Placement, Shared,
@@ -35,6 +37,8 @@ pub struct Wanted {
     pub target: PathBuf,
     /// Of a remote source. Holding it keeps it on disk.
     pub download: Option<Arc<Download>>,
+    /// Put a link to this at the target, and not a copy.
+    pub link: Option<PathBuf>,
 }
 
 impl Wanted {
@@ -45,8 +49,9 @@ impl Wanted {
             checksum: file.checksum()?,
             holder: Holder::of(placement, file.scope),
             user: placement.user.clone(),
+            yarn: file.yarn.clone(),
         };
-        Ok(Self { recipe, target: file.target()?, download: None })
+        Ok(Self { recipe, target: file.target()?, download: None, link: None })
     }
 }
 
@@ -67,16 +72,16 @@ pub struct Delivery<'a> {
 
 /// Where copies are made ready.
 #[derive(Clone, Copy)]
-struct Bench<'a> {
-    directory: &'a Directory,
+pub struct Bench<'a> {
+    pub directory: &'a Directory,
     /// It is the user's room in the cache. If that is on another mount, it is the work directory.
-    in_cache: bool,
+    pub in_cache: bool,
 }
 
 /// A name on the bench. Whatever has it when this is dropped is deleted.
-struct Staged<'a> {
+pub struct Staged<'a> {
     bench: &'a Directory,
-    name: OsString,
+    pub name: OsString,
 }
 
 impl Drop for Staged<'_> {
@@ -91,6 +96,7 @@ impl Delivery<'_> {
     pub fn run(&self, wanted: Vec<Wanted>) -> Result<Vec<Loan>, FileError> {
         let Placement { user, directory: path, .. } = self.placement;
         let failed = |error| FileError::Directory { path: path.clone(), error };
+        let wanted = self.with_links(wanted)?;
         let _turn = turns::take(path);
         // Its caller may have deleted the directory by now, and it must not come back.
         if (self.abandoned)() {
@@ -110,15 +116,30 @@ impl Delivery<'_> {
         loans
     }
 
+    fn with_links(&self, wanted: Vec<Wanted>) -> Result<Vec<Wanted>, FileError> {
+        let mut all = Vec::new();
+        for file in wanted {
+            match &file.recipe.yarn {
+                Some(rules) => all.extend(self.links(&file, rules).map_err(|cause| file.recipe.failure(cause))?),
+                None => all.push(file),
+            }
+        }
+        Ok(all)
+    }
+
     fn fill(&self, directory: &Directory, bench: Bench, wanted: &[Wanted]) -> Result<Vec<Loan>, FileError> {
         let mut ready = Vec::new();
         for file in wanted {
-            ready.push(self.prepare(bench, file).map_err(|cause| file.recipe.failure(cause))?);
+            let prepared = match &file.link {
+                Some(to) => self.prepare_link(bench, to).map(|staged| (staged, None)),
+                None => self.prepare(bench, file).map(|(staged, copy)| (staged, Some(copy))),
+            };
+            ready.push(prepared.map_err(|cause| file.recipe.failure(cause))?);
         }
         let mut loans = Vec::new();
         for (position, (file, (staged, copy))) in wanted.iter().zip(&ready).enumerate() {
-            match as_user(&self.placement.user, || self.swap_in(directory, staged, file, copy.stamp)) {
-                Ok(stamp) => loans.push(Loan { copy: Replica { stamp, ..copy.clone() }, target: file.target.clone() }),
+            match as_user(&self.placement.user, || self.swap_in(directory, staged, file, copy.clone())) {
+                Ok(copy) => loans.extend(copy.map(|copy| Loan { copy, target: file.target.clone() })),
                 Err(error) => {
                     for (file, (staged, _)) in wanted.iter().zip(&ready).take(position).rev() {
                         as_user(&self.placement.user, || swap_out(directory, staged, file)).ok();
@@ -136,15 +157,27 @@ impl Delivery<'_> {
         Ok(loans)
     }
 
-    /// Returns the copy's stamp in its new place.
-    fn swap_in(&self, directory: &Directory, staged: &Staged, file: &Wanted, stamp: Stamp) -> io::Result<Stamp> {
+    /// Returns the copy, with its stamp in its new place. A link has none.
+    fn swap_in(
+        &self,
+        directory: &Directory,
+        staged: &Staged,
+        file: &Wanted,
+        copy: Option<Replica>,
+    ) -> io::Result<Option<Replica>> {
         let (above, name) = tree::split(&file.target)?;
         let parent = directory.enter_making(above, || ())?;
         work::swap_in(staged.bench, &staged.name, &parent, name)?;
-        Ok(stamp.moved(&parent, name).unwrap_or(stamp))
+        Ok(copy.map(|copy| Replica { stamp: copy.stamp.moved(&parent, name).unwrap_or(copy.stamp), ..copy }))
     }
 
-    fn prepare<'b>(&self, bench: Bench<'b>, file: &Wanted) -> Result<(Staged<'b>, Replica), Cause> {
+    fn prepare_link<'b>(&self, bench: Bench<'b>, to: &Path) -> Result<Staged<'b>, Cause> {
+        let staged = Staged { bench: bench.directory, name: self.shared.copies.fresh_name() };
+        as_user(&self.placement.user, || staged.bench.symlink(&staged.name, to))?;
+        Ok(staged)
+    }
+
+    pub fn prepare<'b>(&self, bench: Bench<'b>, file: &Wanted) -> Result<(Staged<'b>, Replica), Cause> {
         let user = &self.placement.user;
         if let Origin::Local(path) = &file.recipe.origin {
             let mut rereads = 0..REREADS;
@@ -207,6 +240,12 @@ impl Delivery<'_> {
             meter.restart(Some(source.metadata()?.len()))?;
             stamp::verify(source, expected, meter)?;
             meter.restart(None)?;
+        }
+        if let Some((pattern, copy)) =
+            recipe.yarn.as_ref().and_then(|rules| Some((rules.pattern.as_ref()?, &rules.copy)))
+        {
+            let (jar_name, tree) = (tree::split(copy)?.1, tree::Tree::new(bench, name, meter)?);
+            return unpack::unpack_matching(source, jar_name, &Regex::new(pattern)?, tree);
         }
         if recipe.archive { unpack::unpack(source, bench, name, meter) } else { tree::copy(source, bench, name, meter) }
     }

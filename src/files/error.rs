@@ -2,7 +2,7 @@
 
 use std::{io, net::IpAddr, path::PathBuf, sync::Arc};
 
-use crate::model::{Size, validate::Invalid};
+use crate::model::{Size, Timestamp, validate::Invalid};
 
 /// Each message holds its cause, since it becomes the one line of a container's outcome.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +50,12 @@ pub enum Cause {
     Zip(#[from] zip::result::ZipError),
     #[error("it kept changing while it was read")]
     Changed,
+    #[error("it has changed since the application named it: it was last written at {found}, not at {expected}")]
+    Modified { expected: Timestamp, found: Timestamp },
+    #[error("it is marked PUBLIC, but not everyone may read it")]
+    NotPublic,
+    #[error("its pattern is not understood: {0}")]
+    Pattern(#[from] regex::Error),
     #[error("its copy in the cache keeps being altered")]
     Damaged,
     #[error("nobody waits for it any longer")]

@@ -19,6 +19,7 @@ use super::{
     Cause,
     copies::Recipe,
     downloads::{Download, Downloads, Key},
+    hdfs::{self, HdfsSource},
     http::Http,
     meter::Meter,
     pool::Pool,
@@ -75,6 +76,7 @@ enum Status {
 pub struct Fetcher {
     downloads: Arc<Downloads>,
     http: Http,
+    pub hdfs: HdfsSource,
     max_file_bytes: u64,
     pool: Pool,
     /// A flight is abandoned for good once it has no receiver.
@@ -84,7 +86,14 @@ pub struct Fetcher {
 impl Fetcher {
     pub fn new(downloads: Arc<Downloads>, settings: &Settings) -> Self {
         let pool = Pool::new("wharf-fetch", settings.parallel_fetches);
-        Self { downloads, http: Http::new(), max_file_bytes: settings.max_file_size.0, pool, flights: Mutex::default() }
+        Self {
+            downloads,
+            http: Http::new(),
+            hdfs: HdfsSource::default(),
+            max_file_bytes: settings.max_file_size.0,
+            pool,
+            flights: Mutex::default(),
+        }
     }
 
     /// A download that is current: by its checksum, or else by the word of its source.
@@ -149,7 +158,7 @@ impl Flight {
     }
 
     fn attempt(&self) -> Result<Arc<Download>, Cause> {
-        let Fetcher { downloads, http, max_file_bytes, .. } = &*self.fetcher;
+        let Fetcher { downloads, http, hdfs, max_file_bytes, .. } = &*self.fetcher;
         let known = downloads.find(&self.key);
         if let Some(known) = known.as_ref().filter(|_| self.key.checksum.is_some()) {
             return Ok(known.clone());
@@ -162,7 +171,8 @@ impl Flight {
         let destination = &slot.data();
         let version = known.as_ref().and_then(|known| known.version());
         let mut fetch = Fetch { url: &self.url, known: version, destination, meter };
-        let Fetched::Saved { version } = http.fetch(&mut fetch)? else { return known.clone().ok_or(Cause::Changed) };
+        let source: &dyn Source = if hdfs::SCHEMES.contains(&self.url.scheme()) { hdfs } else { http };
+        let Fetched::Saved { version } = source.fetch(&mut fetch)? else { return known.clone().ok_or(Cause::Changed) };
         if let Some(expected) = &self.key.checksum {
             fetch.meter.restart(None)?;
             stamp::verify(&File::open(destination)?, expected, &mut fetch.meter)?;

@@ -17,7 +17,9 @@ mod deliver;
 mod downloads;
 mod error;
 mod fetch;
+pub mod hdfs;
 mod http;
+mod linked;
 mod meter;
 mod pool;
 mod remove;
@@ -28,7 +30,7 @@ mod turns;
 mod unpack;
 mod work;
 
-use std::{fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc};
 
 pub use error::{Cause, FileError};
 use futures_util::future::try_join_all;
@@ -100,6 +102,11 @@ impl Files {
         };
         shared.trim();
         Ok(Self(Arc::new(shared)))
+    }
+
+    /// Has `hdfs://` sources use these, and not what the HDFS client finds by itself. The first call counts.
+    pub fn use_hadoop_settings(&self, settings: HashMap<String, String>) {
+        self.0.fetcher.hdfs.settings.get_or_init(|| settings);
     }
 
     /// Makes the directory if it is missing, and puts each file there, replacing any of the same name
@@ -178,7 +185,12 @@ impl Files {
 
     async fn want(&self, placement: &Placement, file: &FileSpec, progress: &Progress) -> Result<Wanted, FileError> {
         let mut wanted = Wanted::new(placement, file)?;
-        if let Origin::Remote(url) = &wanted.recipe.origin {
+        let rules = file.yarn.as_deref();
+        if let Origin::Remote(url) = &wanted.recipe.origin
+            && !rules.is_some_and(linked::is_ready)
+        {
+            let user = rules.map_or(Some(&*placement.user.name), |rules| rules.user.as_deref());
+            let url = if hdfs::SCHEMES.contains(&url.scheme()) { &hdfs::for_user(url, user) } else { url };
             let obtained = self.0.fetcher.obtain(url, &wanted.recipe, &**progress).await;
             wanted.download = Some(obtained.map_err(|cause| wanted.recipe.failure(cause))?);
         }

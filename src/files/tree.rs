@@ -142,7 +142,7 @@ pub struct Facts {
     pub modified: SystemTime,
 }
 
-fn plain(path: &Path) -> Result<PathBuf, Cause> {
+pub fn plain(path: &Path) -> Result<PathBuf, Cause> {
     let parts = path.components().filter(|part| *part != Component::CurDir);
     parts.map(|part| if matches!(part, Component::Normal(_)) { Ok(part) } else { Err(Cause::Outside) }).collect()
 }

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use regex::Regex;
 use tar::EntryType;
 
 use super::{
@@ -44,8 +45,20 @@ pub fn unpack(archive: &File, parent: &Directory, name: &OsStr, meter: &mut Mete
         }
         [.., b'u', b's', b't', b'a', b'r'] => untar(input, &mut tree)?,
         // A zip is known by its end: anything may come before it.
-        _ => unzip(archive, &mut tree)?,
+        _ => unzip(archive, &mut tree, |_| true)?,
     }
+    tree.close()
+}
+
+/// Unpacks the files of a jar that match, and keeps the jar among them as `jar_name`.
+pub fn unpack_matching(mut jar: &File, jar_name: &OsStr, pattern: &Regex, mut tree: Tree) -> Result<(), Cause> {
+    let metadata = jar.metadata()?;
+    tree.file(
+        jar_name.as_ref(),
+        Facts { bytes: metadata.len(), mode: 0o644, modified: metadata.modified()? },
+        &mut jar,
+    )?;
+    unzip(jar, &mut tree, |name| !name.ends_with('/') && pattern.is_match(name))?;
     tree.close()
 }
 
@@ -129,12 +142,14 @@ fn add_tar_entry(entry: &mut tar::Entry<impl Read>, path: &Path, tree: &mut Tree
     }
 }
 
-fn unzip(file: &File, tree: &mut Tree) -> Result<(), Cause> {
+fn unzip(file: &File, tree: &mut Tree, wanted: impl Fn(&str) -> bool) -> Result<(), Cause> {
     let mut archive = zip::ZipArchive::new(BufReader::new(file))?;
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index)?;
         let path = entry.name()?.into_owned();
-        add_zip_entry(&mut entry, path.as_ref(), tree).map_err(|cause| cause.at(path))?;
+        if wanted(&path) {
+            add_zip_entry(&mut entry, path.as_ref(), tree).map_err(|cause| cause.at(path))?;
+        }
     }
     Ok(())
 }

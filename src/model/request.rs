@@ -1,6 +1,6 @@
 //! What callers send. Job files are an [`ApplicationRequest`] in TOML.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -180,7 +180,7 @@ words! {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileSpec {
-    /// An absolute path of a file or directory, or an `http(s)` URL.
+    /// An absolute path of a file or directory, or an `http(s)` or `hdfs` URL.
     pub source: String,
     /// Its path in the work directory: by default the last part of the source.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -193,6 +193,24 @@ pub struct FileSpec {
     /// `user` by default.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scope: Option<FileScope>,
+    /// Only YARN's launches have these; a request may not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schema(ignore)]
+    pub yarn: Option<Box<YarnRules>>,
+}
+
+/// What YARN asks of a file beyond a [`FileSpec`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct YarnRules {
+    /// Whose rights it is read with on HDFS. With none, everyone must be able to read it.
+    pub user: Option<String>,
+    /// The modification time that the source must have.
+    pub modified_ms: i64,
+    /// Unpack only the files that match, and keep the jar beside them.
+    pub pattern: Option<String>,
+    /// Its one copy, at `APPLICATION/CACHE/SLOT/NAME`. The work directory gets a link to it.
+    #[schema(value_type = String)]
+    pub copy: PathBuf,
 }
 
 words! {

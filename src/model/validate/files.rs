@@ -16,7 +16,7 @@ pub(super) const PATH_BYTES: usize = 4_095;
 const PART_BYTES: usize = 255;
 const NAME_PARTS: usize = 32;
 const SOURCE_BYTES: usize = 16 << 10;
-const SCHEMES: &[&str] = &["http", "https"];
+const SCHEMES: &[&str] = &["http", "https", "hdfs", "viewfs"];
 
 /// The `source` of a file, once read.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -113,6 +113,7 @@ impl Taken {
         list("files", files, limits::FILES, |file| {
             let target = file.target()?;
             file.checksum()?;
+            require(file.yarn.is_none(), "yarn", "is set only by YARN's own launches")?;
             self.admits(&target)?;
             taken.admits(&target)?;
             taken.0.extend(target.ancestors().map(|path| (path.to_owned(), path == target)));
