@@ -1,6 +1,8 @@
 //! The second front door: Wharf as a NodeManager in a Hadoop YARN cluster.
 
 pub mod conf;
+pub mod data;
+pub mod filesystem;
 pub mod ids;
 pub mod node;
 pub mod proto;

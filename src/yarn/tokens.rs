@@ -25,16 +25,16 @@ words! {
 }
 
 impl Algorithm {
-    pub fn sign(self, key: &MasterKey, identifier: &[u8]) -> Vec<u8> {
+    pub fn sign(self, secret: &[u8], identifier: &[u8]) -> Vec<u8> {
         fn sign<M: Mac + KeyInit>(secret: &[u8], identifier: &[u8]) -> Vec<u8> {
             let mac = M::new_from_slice(secret).expect("HMAC takes a key of any length");
             mac.chain_update(identifier).finalize().into_bytes().to_vec()
         }
         match self {
-            Self::Sha1 => sign::<Hmac<sha1::Sha1>>(&key.secret, identifier),
-            Self::Sha256 => sign::<Hmac<sha2::Sha256>>(&key.secret, identifier),
-            Self::Sha384 => sign::<Hmac<sha2::Sha384>>(&key.secret, identifier),
-            Self::Sha512 => sign::<Hmac<sha2::Sha512>>(&key.secret, identifier),
+            Self::Sha1 => sign::<Hmac<sha1::Sha1>>(secret, identifier),
+            Self::Sha256 => sign::<Hmac<sha2::Sha256>>(secret, identifier),
+            Self::Sha384 => sign::<Hmac<sha2::Sha384>>(secret, identifier),
+            Self::Sha512 => sign::<Hmac<sha2::Sha512>>(secret, identifier),
         }
     }
 }
@@ -105,7 +105,7 @@ impl Verifier<'_> {
         let key = self.keys.nodes.find(token.key_id).or_else(retained);
         let key = key.ok_or_else(|| invalid("the NMToken is signed with a key that this node does not have"))?;
         // The bytes as they came are what was signed: they may hold fields that were not decoded.
-        Ok((token, self.algorithm.sign(key, identifier)))
+        Ok((token, self.algorithm.sign(&key.secret, identifier)))
     }
 
     /// The grant in a container token that the ResourceManager signed for this node.
@@ -114,7 +114,7 @@ impl Verifier<'_> {
         let key = self.keys.containers.find(grant.key_id);
         let key =
             key.ok_or_else(|| invalid("the container token is signed with a key that this node does not have"))?;
-        if !bool::from(self.algorithm.sign(key, &token.identifier).ct_eq(&token.password)) {
+        if !bool::from(self.algorithm.sign(&key.secret, &token.identifier).ct_eq(&token.password)) {
             return Err(invalid("the container token's password is wrong"));
         }
         if grant.node != self.node.to_string() {

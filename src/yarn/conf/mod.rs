@@ -135,6 +135,11 @@ impl Conf {
         Some(self.substitute(self.raw(key)?, true).trim().to_owned()).filter(|value| !value.is_empty())
     }
 
+    /// For an access control list, in which a leading space means "no users".
+    pub fn untrimmed(&self, key: &str) -> String {
+        self.substitute(self.raw(key).unwrap_or_default(), true)
+    }
+
     pub fn text(&self, key: &str) -> Result<String, ConfError> {
         self.get(key).ok_or_else(|| ConfError::Missing(key.into()))
     }

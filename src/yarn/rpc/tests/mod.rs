@@ -34,7 +34,7 @@ fn key(id: i32) -> MasterKey {
 
 fn signed(identifier: &impl Message, key_id: i32) -> Token {
     let identifier = identifier.encode_to_vec();
-    Token { password: Algorithm::Sha1.sign(&key(key_id), &identifier), identifier, ..Token::default() }
+    Token { password: Algorithm::Sha1.sign(&key(key_id).secret, &identifier), identifier, ..Token::default() }
 }
 
 impl Echo {
