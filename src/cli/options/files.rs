@@ -41,7 +41,13 @@ impl FileOptions {
         for (text, archive) in plain.chain(self.archives.iter().map(|text| (text, true))) {
             let (source, name) = text.rsplit_once('#').unwrap_or((text, ""));
             let name = (!name.is_empty()).then(|| name.to_owned());
-            specs.push(FileSpec { source: locate(source, endpoint)?, name, archive, sha256: None, scope: self.scope });
+            specs.push(FileSpec {
+                source: locate(source, endpoint)?,
+                name,
+                archive,
+                scope: self.scope,
+                ..FileSpec::default()
+            });
         }
         if specs.is_empty() && self.scope.is_some() {
             return Err(Error::Usage("--scope needs a --file or an --archive".into()));
