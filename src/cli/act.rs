@@ -236,7 +236,8 @@ impl Replace {
             command: self.command.into_iter().map(Text::from).collect(),
             env: self.env.environment(),
             files: self.files.specs(client.endpoint())?,
-            commit: self.commit,
+            // A client that waits commits by itself, since afterwards it could not tell a commit from a rollback.
+            commit: self.commit && self.no_wait,
         };
         let handle = self.id.container(&client)?;
         handle.replace(&request)?;
@@ -246,6 +247,14 @@ impl Replace {
         let container = wait::until(&handle, Until::Ready)?;
         if container.state == ContainerState::Finished {
             return Ok(container.conclude().max(1));
+        }
+        if !container.uncommitted {
+            let why = container.previous_outcome.as_ref().map(|outcome| format!(": {}", wait::describe(outcome)));
+            note(format!("{}: the replacement failed and was rolled back{}", container.id, why.unwrap_or_default()));
+            return Ok(1);
+        }
+        if self.commit {
+            handle.commit()?;
         }
         Ok(0)
     }

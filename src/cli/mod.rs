@@ -27,13 +27,13 @@ const PASSING_STATUS: [&str; 6] = ["run", "exec", "submit", "wait", "alloc", "re
 
 const OVERVIEW: &str = "\
 Examples:
-  wharf run --cpu 2 --mem 1G -- make -j2     Run a command within limits
+  wharf run --cpu 2 --mem 1G -- make -j2       Run a command within limits
   wharf submit --array 1-100 --wait -- ./task  Run a hundred tasks, as many at once as fit
-  wharf ps --watch                           See what runs, and what it uses
+  wharf ps --watch                             See what runs, and what it uses
 
 An ID is an allocation (42), a container (42/main), an application (app-42) or a name.
 
-Commands go to WHARF_HOST with WHARF_TOKEN, else to the daemon of WHARF_STATE_DIR, else to the system's
+Commands go to WHARF_HOST with WHARF_TOKEN, else to the daemon of WHARF_STATE_DIR, else to the system's \
 daemon, else to your own, which is started when it is needed.";
 
 #[derive(Parser)]

@@ -25,7 +25,7 @@ pub const LATER_LOOKS: Duration = Duration::from_secs(2);
 const BETWEEN_REASONS: Duration = Duration::from_secs(5);
 
 const EXAMPLES: &str = "\
-Exits with the command's status: 128+N for signal N, 126 not executable, 127 not found, 125 for Wharf's own
+Exits with the command's status: 128+N for signal N, 126 not executable, 127 not found, 125 for Wharf's own \
 failure. Over several, it is the first that is not 0.
 
 Examples:

@@ -22,7 +22,7 @@ use crate::{
 #[derive(Args)]
 pub struct EnvOptions {
     /// Set a variable. With no value, pass on the one that it has here
-    #[arg(short, long = "env", value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
+    #[arg(short = 'e', long = "env", value_name = "K=V", value_parser = OsStringValueParser::new().try_map(variable))]
     variables: Vec<(String, Text)>,
 }
 

@@ -23,7 +23,7 @@ use crate::{
 };
 
 const RUN_EXAMPLES: &str = "\
-The command keeps this directory, environment, umask, limits, input and output, and ends when `wharf run` does.
+The command keeps this directory, environment, umask, limits, input and output, and ends when `wharf run` does. \
 Inside an allocation, with no resources named, it runs there as `wharf exec` would.
 
 Exits with the command's status: 128+N for signal N, 126 not executable, 127 not found, 125 for Wharf's own failure.

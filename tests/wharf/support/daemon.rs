@@ -340,7 +340,7 @@ impl Drop for Daemon {
         }
         let client = self.client().with_patience(Duration::ZERO).with_timeout(ORDERLY);
         self.signal(Signal::SIGCONT);
-        if self.is_running() && client.shutdown(&ShutdownRequest { stop_all: true, hold: false }).is_ok() {
+        if client.shutdown(&ShutdownRequest { stop_all: true, hold: false }).is_ok() {
             within(ORDERLY, || !self.is_running());
         }
         if let Some(mut child) = self.child.take() {

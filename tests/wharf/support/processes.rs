@@ -19,13 +19,16 @@ pub fn send_signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid as i32), signal).ok();
 }
 
-/// Live processes that were started with this `WHARF_STATE_DIR`: a test's daemon, its clients and its work.
+/// Live processes that were given this state directory: a test's daemon, its clients and its work.
 pub fn processes_of(state_dir: &Path) -> Vec<u32> {
     let marker = [b"WHARF_STATE_DIR=", state_dir.as_os_str().as_bytes()].concat();
     let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(|pid: &u32| {
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        environment.split(|byte| *byte == 0).any(|variable| variable == marker)
+        let holds = |file: &str, wanted: &[u8]| {
+            let words = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+            words.split(|byte| *byte == 0).any(|word| word == wanted)
+        };
+        holds("environ", &marker) || holds("cmdline", state_dir.as_os_str().as_bytes())
     })
     .collect()
 }
