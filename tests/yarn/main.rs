@@ -2,4 +2,6 @@
 
 pub mod cluster;
 
+mod compare;
+
 mod jobs;

@@ -98,7 +98,13 @@ impl Master {
     /// Waits for the node to report this sub-state: `SCHEDULED`, `RUNNING` or `DONE`.
     pub fn reach(&mut self, container: &Container, sub_state: &str) -> Value {
         wait_for(&format!("{} to be {sub_state}", container.id), || {
-            let status = self.status(container);
+            let status = match self.on(container, "status", json!({})) {
+                // A node forgets a container once the master has heard of its end.
+                Err(failure) if sub_state == "DONE" && failure.message.contains("recently stopped") => {
+                    return Some(self.completed(container));
+                }
+                status => status.unwrap(),
+            };
             assert!(sub_state == "DONE" || status["sub_state"] != "DONE", "it ended first: {status}");
             (status["sub_state"] == sub_state).then_some(status)
         })

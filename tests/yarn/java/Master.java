@@ -215,14 +215,19 @@ public final class Master {
   }
 
   /** Polls at a twentieth of the time gone by, so that neither a quick node nor a slow one is burdened. */
-  private static ContainerStatus awaitEnd(ContainerManagementProtocol node, ContainerId id) throws Throwable {
+  private ContainerStatus awaitEnd(ContainerManagementProtocol node, ContainerId id) throws Throwable {
     long began = System.nanoTime();
-    ContainerStatus status = status(node, id);
-    while (status.getState() != ContainerState.COMPLETE) {
-      LockSupport.parkNanos(Math.max(250_000, (System.nanoTime() - began) / 20));
-      status = status(node, id);
+    try {
+      ContainerStatus status = status(node, id);
+      while (status.getState() != ContainerState.COMPLETE) {
+        LockSupport.parkNanos(Math.max(250_000, (System.nanoTime() - began) / 20));
+        status = status(node, id);
+      }
+      return status;
+    } catch (YarnException forgotten) {
+      // A node forgets a container once the master has heard of its end.
+      return grants.completed(id);
     }
-    return status;
   }
 
   private static ContainerStatus status(ContainerManagementProtocol node, ContainerId id) throws Throwable {
