@@ -3,5 +3,6 @@
 pub mod cluster;
 
 mod compare;
+mod data;
 
 mod jobs;

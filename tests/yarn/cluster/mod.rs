@@ -149,7 +149,8 @@ impl Cluster {
     /// Runs a class from Hadoop's jars, or from `classes` in the cluster's directory.
     pub fn java(&self, main: &str) -> Command {
         let mut command = self.command("java");
-        command.args(self.jvm_flags()).args(["-Xmx1g", "--add-opens=java.base/java.lang=ALL-UNNAMED"]);
+        command.args((!self.options.usual_jvm).then_some("-Xmx1g"));
+        command.args(self.jvm_flags()).arg("--add-opens=java.base/java.lang=ALL-UNNAMED");
         command.args(["dns", "util"].map(|package| format!("--add-exports=java.base/sun.net.{package}=ALL-UNNAMED")));
         command.arg("-cp").arg(format!("{}:{}/classes", self.classpath(), self.root.display())).arg(main);
         command

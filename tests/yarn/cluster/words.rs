@@ -52,9 +52,9 @@ impl Cluster {
     }
 }
 
-impl Words<'_> {
+impl<'a> Words<'a> {
     /// Starts MapReduce's WordCount with three maps and three reducers. Each job needs its own `name`.
-    pub fn mapreduce(&self, name: &str) -> Job<'_> {
+    pub fn mapreduce(&self, name: &str) -> Job<'a> {
         let (output, gate) = self.places(name);
         // A node expands the environment in a shell, which holds an unmodified task before it starts.
         let hold = format!(
@@ -69,7 +69,7 @@ impl Words<'_> {
     }
 
     /// Starts `jobs/count_words.py` on two executors, with more options for `spark-submit`.
-    pub fn spark(&self, name: &str, mode: SparkMode, options: &[&str]) -> Job<'_> {
+    pub fn spark(&self, name: &str, mode: SparkMode, options: &[&str]) -> Job<'a> {
         let (output, gate) = self.places(name);
         let mut command = self.cluster.spark_submit(mode);
         command.args(options).args(["--archives", &format!("{}#words", self.archive)]);

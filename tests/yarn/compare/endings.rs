@@ -17,7 +17,9 @@ fn containers_end_with_the_same_statuses() {
         ("over its memory", json!(["COMPLETE", 0, 0]), json!(["COMPLETE", -104, -104])),
         ("with no commands, it lasts", json!(false), json!(true)),
     ];
-    compare(Options::default(), scenario, &differences);
+    // The default leaves a trap too little time on a busy machine.
+    let settings = vec![("yarn.nodemanager.sleep-delay-before-sigkill.ms", "3000".into())];
+    compare(Options { settings, ..Options::default() }, scenario, &differences);
 }
 
 fn by_themselves(probe: &mut Probe) {
@@ -77,8 +79,10 @@ fn by_the_master(probe: &mut Probe) {
         probe.note_end(command, &container);
     }
 
+    // A stock node's containers start with this signal blocked.
     let script = "import signal, sys, time\n\
                   signal.signal(signal.SIGQUIT, lambda *_: print('quit', flush=True))\n\
+                  signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGQUIT])\n\
                   print('ready', flush=True)\n\
                   time.sleep(300)";
     let dumping = probe.start(&format!("exec /usr/bin/python3 -c \"{script}\" > $OUT/dumps"), json!({}));
