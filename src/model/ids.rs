@@ -10,6 +10,13 @@ use super::{ParseError, limits, text_form};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AllocationId(pub u64);
 
+impl AllocationId {
+    /// The range of ids that holds only this one.
+    pub fn alone(self) -> std::ops::Range<u64> {
+        self.0..self.0 + 1
+    }
+}
+
 impl fmt::Display for AllocationId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.0.fmt(f)

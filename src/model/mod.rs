@@ -7,6 +7,8 @@ mod events;
 mod ids;
 pub mod limits;
 mod outcome;
+#[doc(hidden)]
+pub mod records;
 mod refusal;
 mod request;
 mod resources;

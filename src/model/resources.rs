@@ -48,6 +48,15 @@ pub struct Resources {
     pub named: BTreeMap<String, u32>,
 }
 
+impl Resources {
+    /// Whether a grant of this would allow more of anything than a grant of `other`.
+    pub fn exceeds(&self, other: &Self) -> bool {
+        let lifts_limit = self.memory_bytes == 0 && other.memory_bytes > 0;
+        let more_named = self.named.iter().any(|(name, count)| other.named.get(name).is_none_or(|had| count > had));
+        self.cpu > other.cpu || self.memory_bytes > other.memory_bytes || lifts_limit || more_named
+    }
+}
+
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} CPU", self.cpu)?;

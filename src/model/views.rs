@@ -284,7 +284,6 @@ words! {
         Queue = "queue",
         Allocation = "allocation",
         Container = "container",
-        Localizer = "localizer",
         Monitor = "monitor",
     }
 }

@@ -109,6 +109,8 @@ impl Daemon {
     }
 }
 
-fn serve(_: Settings) -> Result<u8> {
-    Err(Error::Usage("the daemon is not built yet".into()))
+fn serve(settings: Settings) -> Result<u8> {
+    let Err(error) = crate::daemon::run(settings) else { return Ok(0) };
+    super::output::note(super::error::explain(&error));
+    Ok(if matches!(error, crate::daemon::DaemonError::AlreadyRunning(_)) { ALREADY_RUNNING } else { 1 })
 }

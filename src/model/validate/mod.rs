@@ -13,7 +13,7 @@ use std::fmt;
 
 pub use files::{Origin, files};
 pub use json::{decode, explain};
-pub use requests::{allocation, application, container, container_names, replacement};
+pub use requests::{allocation, application, container, container_names, replacement, resources};
 
 use super::{Code, Refusal};
 

@@ -124,12 +124,18 @@ fn any_allocation(request: &AllocationRequest, shared: &Taken) -> Checked {
     list("containers", &request.containers, limits::LIVE_CONTAINERS, container)?;
 
     let runs = request.reusable || request.containers.iter().any(|container| !container.command.is_empty());
-    if let Some(memory) = request.resources.memory.filter(|size| runs && size.0 > 0 && *size < LEAST_MEMORY) {
-        let why = format!("{memory} is too little to run anything; the least is {LEAST_MEMORY}");
-        return Err(Invalid::new(why).under("memory").under("resources"));
+    if runs {
+        resources(&request.resources)?;
     }
     let no_cpu = request.resources.cpu.is_some_and(|cpu| cpu.0 == 0);
     require(!(request.cpu_cap && no_cpu), "cpu_cap", "a ceiling of 0 CPUs would let nothing run")
+}
+
+/// For an allocation that has, or may get, a process.
+pub fn resources(request: &crate::model::ResourceRequest) -> Checked {
+    let Some(memory) = request.memory.filter(|size| size.0 > 0 && *size < LEAST_MEMORY) else { return Ok(()) };
+    let why = format!("{memory} is too little to run anything; the least is {LEAST_MEMORY}");
+    Err(Invalid::new(why).under("memory").under("resources"))
 }
 
 /// Refuses what would be silently ignored, since it most often means that `command` was forgotten.

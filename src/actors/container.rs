@@ -1,0 +1,326 @@
+//! The container actor: it takes one container from pending to finished, through any restarts.
+
+use std::{ops::ControlFlow, rc::Rc, sync::Arc};
+
+use actix::{Context, Handler, Message};
+
+use super::{
+    Node, allocation, checks,
+    launcher::Launcher,
+    supervision::{Key, supervised},
+    timers::{Chore, lease_runs_out, sleep_until},
+};
+use crate::{
+    files::{Ended, Placement},
+    keeper::RunStatus,
+    model::{
+        Cause, ContainerId, Moment, Outcome, Reason, Step,
+        records::{ContainerEvent, ContainerPhase, ContainerRecord, Ending, Stop, Then, with_files},
+    },
+    platform::clock,
+};
+
+pub struct ContainerActor {
+    launcher: Rc<Launcher>,
+    id: ContainerId,
+    /// Told apart by attempt, so that no wait outlives the attempt it was for.
+    chore: Chore<(u32, Purpose)>,
+    lease: Chore<()>,
+}
+
+#[derive(PartialEq)]
+enum Purpose {
+    Dependencies,
+    /// For the spec at this address, since a replacement has other files.
+    Files(usize),
+    Readiness,
+    Liveness,
+    Backoff(Moment),
+    Stop(Moment),
+}
+
+/// An event to apply before looking again, or nothing to do for now.
+type Next = ControlFlow<(), ContainerEvent>;
+
+supervised!(ContainerActor, start);
+
+/// Starts the container's actor, or has it look at its record.
+pub fn ensure(launcher: &Rc<Launcher>, id: ContainerId) {
+    if !wake(launcher, &id) {
+        let shared = launcher.clone();
+        launcher.registry.start(Key::Container(id.clone()), move || ContainerActor {
+            launcher: shared.clone(),
+            id: id.clone(),
+            chore: Chore::default(),
+            lease: Chore::default(),
+        });
+    }
+}
+
+pub fn wake(node: &Node, id: &ContainerId) -> bool {
+    node.registry.tell::<ContainerActor, _>(&Key::Container(id.clone()), Look::Again)
+}
+
+pub fn renew(node: &Node, id: &ContainerId) {
+    node.registry.tell::<ContainerActor, _>(&Key::Container(id.clone()), Look::Renewed);
+}
+
+enum Look {
+    Again,
+    Renewed,
+}
+
+impl Message for Look {
+    type Result = ();
+}
+
+impl Handler<Look> for ContainerActor {
+    type Result = ();
+
+    fn handle(&mut self, look: Look, context: &mut Context<Self>) {
+        if let Look::Renewed = look {
+            self.lease.cancel(context);
+        }
+        self.advance(context);
+    }
+}
+
+/// What a keeper knows about a run that the record does not say yet.
+pub fn news(record: &ContainerRecord, status: Option<RunStatus>) -> Option<ContainerEvent> {
+    let over = |outcome| Some(ContainerEvent::Ended { outcome, at: clock::now() });
+    match (status, &record.phase) {
+        _ if !record.is_underway() || record.spec.is_process_less() => None,
+        (Some(RunStatus::Running { pid, started }), _) if record.pid().is_none() => {
+            Some(ContainerEvent::Started { pid, at: started })
+        }
+        (Some(RunStatus::Ended { outcome, started, ended }), _) => Some(match started {
+            Some(at) if record.started.is_none() => ContainerEvent::Ran(at),
+            _ => ContainerEvent::Ended { outcome, at: ended },
+        }),
+        (Some(_), _) | (None, ContainerPhase::Starting) => None,
+        (None, ContainerPhase::Stopping { pid: None, stop }) => over(stop.cause.clone().into()),
+        (None, _) => over(Outcome::without_status(Reason::Lost, "its keeper and its keeper's journal are gone")),
+    }
+}
+
+impl ContainerActor {
+    fn start(&mut self, context: &mut Context<Self>) {
+        self.advance(context);
+    }
+
+    fn advance(&mut self, context: &mut Context<Self>) {
+        while let ControlFlow::Continue(event) = self.next(context) {
+            self.apply(event);
+        }
+    }
+
+    fn apply(&self, event: ContainerEvent) {
+        let mut state = self.launcher.board.lock();
+        let run = state.container(&self.id).filter(|record| record.is_underway()).map(|record| record.run);
+        let step = match (&event, run) {
+            (ContainerEvent::Started { .. }, _) => Some(Step::Started),
+            (ContainerEvent::Ended { .. }, Some(run)) => {
+                state.forget_after_commit(run);
+                Some(Step::Exited)
+            }
+            _ => None,
+        };
+        state.apply_to_container(&self.id, event);
+        step.into_iter().for_each(|step| self.launcher.faults.reach(step));
+    }
+
+    fn next(&mut self, context: &mut Context<Self>) -> Next {
+        let (record, may_launch) = {
+            let state = self.launcher.board.lock();
+            let entry = state.entry(self.id.allocation).filter(|entry| entry.allocation.is_granted());
+            (
+                entry.and_then(|entry| entry.container(&self.id.name)).cloned(),
+                entry.is_some_and(|entry| entry.may_launch()),
+            )
+        };
+        let Some(record) = record else { return self.retire(context) };
+        let status = self.launcher.keepers.status(record.run);
+        let unsent = status.is_none();
+        if let Some(event) = news(&record, status) {
+            return ControlFlow::Continue(event);
+        }
+        self.hold_lease(&record, context);
+        let request = &record.spec.request;
+        match &record.phase {
+            ContainerPhase::Finished(outcome) => return self.finish(&record, outcome, context),
+            ContainerPhase::Stopping { stop, .. } => self.stop(&record, stop, context),
+            ContainerPhase::Backoff { until } => {
+                let over = |until| async move {
+                    sleep_until(until).await;
+                    Some(ContainerEvent::BackoffOver)
+                };
+                self.wait(&record, Purpose::Backoff(*until), context, || over(*until));
+            }
+            _ if !may_launch || self.launcher.closing.get() => self.chore.cancel(context),
+            ContainerPhase::Localizing => self.place_files(&record, context),
+            ContainerPhase::Pending if !record.prepared => return self.prepare(&record, context),
+            ContainerPhase::Pending if request.attach.is_some_and(|ticket| !self.launcher.attachments.has(ticket)) => {}
+            ContainerPhase::Pending => {
+                return ControlFlow::Continue(ContainerEvent::Launch(self.launcher.board.take_run()));
+            }
+            ContainerPhase::Starting if unsent => return self.send_start(&record),
+            ContainerPhase::Starting => {}
+            ContainerPhase::Running { ready, .. } => {
+                let (purpose, check) = if *ready {
+                    (Purpose::Liveness, &request.liveness)
+                } else {
+                    (Purpose::Readiness, &request.readiness)
+                };
+                let (launcher, id) = (self.launcher.clone(), self.id.clone());
+                match check {
+                    Some(check) => {
+                        self.wait(&record, purpose, context, || checks::watch(launcher, id, check.clone(), *ready))
+                    }
+                    None => self.chore.cancel(context),
+                }
+            }
+        }
+        ControlFlow::Break(())
+    }
+
+    fn wait<F: Future<Output = Option<ContainerEvent>> + 'static>(
+        &mut self,
+        record: &ContainerRecord,
+        purpose: Purpose,
+        context: &mut Context<Self>,
+        work: impl FnOnce() -> F,
+    ) {
+        self.chore.ensure((record.attempts, purpose), context, work, |event, this, context| {
+            if let Some(event) = event {
+                this.chore.cancel(context);
+                this.apply(event);
+                this.advance(context);
+            }
+        });
+    }
+
+    fn prepare(&mut self, record: &ContainerRecord, context: &mut Context<Self>) -> Next {
+        let spec = record.spec.clone();
+        let next = if spec.request.files.is_empty() { ContainerEvent::Prepared } else { ContainerEvent::Localize };
+        // A replacement or a rollback does not wait again for what the first attempt waited for.
+        if spec.after.is_empty() || record.started.is_some() {
+            return ControlFlow::Continue(next);
+        }
+        let (node, id) = (self.launcher.node.clone(), self.id.clone());
+        self.wait(record, Purpose::Dependencies, context, || async move {
+            let met =
+                node.board.until_met(&spec.after, |unmet| node.board.lock().set_detail(&id, unmet.to_string())).await;
+            Some(met.map_or_else(|why| failed(Reason::DependencyFailed, why), |()| next))
+        });
+        ControlFlow::Break(())
+    }
+
+    fn place_files(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
+        let (node, id) = (self.launcher.node.clone(), self.id.clone());
+        let placement = node.board.lock().entry(id.allocation).map(|entry| Placement {
+            user: entry.allocation.spec.user.clone(),
+            application: entry.allocation.application,
+            allocation: id.allocation,
+            container: Some(id.name.clone()),
+            directory: entry
+                .private_dir(record, &node.layout)
+                .unwrap_or_else(|| entry.allocation.work_dir(&node.layout)),
+            files: with_files(&entry.allocation.spec.files, &record.spec.request.files),
+        });
+        self.wait(record, Purpose::Files(Arc::as_ptr(&record.spec).addr()), context, || async move {
+            let watcher = node.clone();
+            let placed =
+                node.files.place(placement?, move |progress| watcher.board.lock().set_detail(&id, progress)).await;
+            Some(
+                placed.map_or_else(
+                    |error| failed(Reason::FailedToStart, error.to_string()),
+                    |()| ContainerEvent::Prepared,
+                ),
+            )
+        });
+    }
+
+    fn send_start(&self, record: &ContainerRecord) -> Next {
+        let launcher = &self.launcher;
+        let env = match launcher.board.environment(record.spec.env) {
+            Ok(Some(env)) => env,
+            Ok(None) => {
+                return ControlFlow::Continue(failed(Reason::FailedToStart, "the store has lost its environment"));
+            }
+            Err(error) => return ControlFlow::Continue(failed(Reason::FailedToStart, error.to_string())),
+        };
+        let attachment = match record.spec.request.attach.map(|ticket| launcher.attachments.take(ticket)) {
+            Some(None) => return ControlFlow::Break(()),
+            taken => taken.flatten(),
+        };
+        let start = launcher
+            .board
+            .lock()
+            .entry(self.id.allocation)
+            .map(|entry| launcher.start(entry, record, env, clock::moment()));
+        if let Some(start) = start {
+            launcher.keepers.start(crate::keeper::Start { attachment, ..start });
+            launcher.faults.reach(Step::StartSent);
+        }
+        ControlFlow::Break(())
+    }
+
+    fn stop(&mut self, record: &ContainerRecord, stop: &Stop, context: &mut Context<Self>) {
+        let (launcher, run, process_less) = (self.launcher.clone(), record.run, record.spec.is_process_less());
+        let Stop { cause, kill_at, then } = stop.clone();
+        self.wait(record, Purpose::Stop(kill_at), context, || async move {
+            if process_less {
+                sleep_until(kill_at).await;
+                return Some(ContainerEvent::Ended { outcome: cause.into(), at: clock::now() });
+            }
+            // Were the daemon to crash with the process stopped and this unsaved, nothing would start it again.
+            if then != Then::Finish {
+                _ = launcher.board.durable().await;
+            }
+            launcher.faults.reach(Step::StopRecorded);
+            launcher.keepers.stop(run, cause, kill_at.since(clock::moment()));
+            launcher.faults.reach(Step::StopSent);
+            None
+        });
+    }
+
+    fn hold_lease(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
+        let Some(lease) = record.spec.request.lease else { return };
+        let ending = Ending::given(Reason::Expired, format!("its lease of {lease} was not renewed"));
+        let spec = record.spec.clone();
+        self.lease.ensure(
+            (),
+            context,
+            || lease_runs_out(lease.0),
+            move |(), this, context| {
+                this.apply(ContainerEvent::Stop(ending.stop(
+                    &spec,
+                    this.launcher.settings.stop_grace.0,
+                    clock::moment(),
+                )));
+                this.advance(context);
+            },
+        );
+    }
+
+    fn finish(&self, record: &ContainerRecord, outcome: &Outcome, context: &mut Context<Self>) -> Next {
+        let request = &record.spec.request;
+        if !request.files.is_empty() {
+            self.launcher.files.end(Ended::Container(self.id.clone()));
+        }
+        if let Some(ticket) = request.attach {
+            self.launcher.attachments.dismiss(ticket, outcome);
+        }
+        allocation::container_finished(&self.launcher, self.id.allocation, request.attach.map(|_| record.run));
+        self.retire(context)
+    }
+
+    fn retire(&self, context: &mut Context<Self>) -> Next {
+        self.launcher.registry.retire(&Key::Container(self.id.clone()), context);
+        ControlFlow::Break(())
+    }
+}
+
+fn failed(reason: Reason, message: impl Into<String>) -> ContainerEvent {
+    ContainerEvent::Ended { outcome: Cause::new(reason, message).into(), at: clock::now() }
+}

@@ -1,0 +1,75 @@
+//! The retention monitor: it drops the records of finished work, and what only they kept alive.
+
+use std::time::Duration;
+
+use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
+
+use crate::{
+    actors::{Node, board::BoardError, supervision::supervised},
+    model::{Moment, Timestamp},
+    platform::clock,
+};
+
+const INTERVAL: Duration = Duration::from_secs(2);
+/// Sweeping environments reads the whole history, so it gets this small a share of the time.
+const SWEEP_REST: u32 = 1_000;
+
+pub struct Retention {
+    node: Node,
+    /// Records have been dropped since environments were last swept.
+    sweep_owed: bool,
+    next_sweep: Moment,
+}
+
+supervised!(Retention, rest);
+
+impl Retention {
+    pub fn new(node: Node) -> Self {
+        Self { node, sweep_owed: true, next_sweep: Moment::default() }
+    }
+
+    fn rest(&mut self, context: &mut Context<Self>) {
+        context.run_later(INTERVAL, |this, context| {
+            let (node, sweep) = (this.node.clone(), this.sweep_owed && clock::moment() >= this.next_sweep);
+            context.spawn(pass(node, sweep).into_actor(this).map(|passed, this, context| {
+                match passed {
+                    Ok(Passed { dropped, swept_in: None }) => this.sweep_owed |= dropped,
+                    Ok(Passed { swept_in: Some(time), .. }) => {
+                        (this.sweep_owed, this.next_sweep) = (false, clock::moment() + time * SWEEP_REST);
+                    }
+                    Err(error) => tracing::warn!("could not drop old records: {error}"),
+                }
+                this.rest(context);
+            }));
+        });
+    }
+}
+
+struct Passed {
+    dropped: bool,
+    swept_in: Option<Duration>,
+}
+
+async fn blocking<T: Send + 'static>(node: &Node, work: fn(&Node) -> T) -> T {
+    let node = node.clone();
+    tokio::task::spawn_blocking(move || work(&node))
+        .await
+        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+async fn pass(node: Node, sweep: bool) -> Result<Passed, BoardError> {
+    let expire = |node: &Node| {
+        let cutoff = Timestamp(clock::wall().0.saturating_sub(node.settings.retention.0.as_micros() as u64));
+        node.board.expire(cutoff, node.settings.max_history)
+    };
+    let mut passed = Passed { dropped: false, swept_in: None };
+    while node.saved().await.is_ok() && blocking(&node, expire).await?.is_some() {
+        passed.dropped = true;
+    }
+    if sweep {
+        let began = clock::moment();
+        blocking(&node, |node| node.board.sweep_environments()).await?;
+        passed.swept_in = Some(clock::moment().since(began));
+    }
+    Ok(passed)
+}

@@ -1,0 +1,111 @@
+//! What acts on many allocations at once: stopping an application or the whole node, and retrying.
+
+use std::collections::BTreeSet;
+
+use actix::Context;
+
+use super::{Queue, handle};
+use crate::{
+    actors::{allocation, board::Failures},
+    files::Ended,
+    model::{
+        AllocationId, ApplicationId, ApplicationState, Refusal,
+        records::{AllocationEvent, ApplicationRecord, ContainerEvent, Ending},
+    },
+    platform::clock,
+};
+
+#[derive(Clone)]
+pub struct StopApplication(pub ApplicationRecord, pub Ending);
+handle!(StopApplication => stop_application);
+
+/// Ends all work on the node.
+#[derive(Clone)]
+pub struct Sweep(pub Ending);
+handle!(Sweep => sweep);
+
+/// Queues the failed members of an application again.
+#[derive(Clone)]
+pub struct Retry(pub ApplicationRecord, pub Failures);
+handle!(Retry => retry -> Result<(), Refusal>);
+
+impl Queue {
+    fn stop_application(&mut self, StopApplication(record, ending): StopApplication, _: &mut Context<Self>) {
+        let mut state = self.launcher.board.lock();
+        state.change_application(record.id, |record| record.stopping = true);
+        let span = state.application(record.id).map_or(record.span, |record| record.span.clone());
+        drop(state);
+        self.end_all(span, |application| application == record.id, &ending);
+        self.close_if_finished(record.id);
+    }
+
+    pub(super) fn sweep(&mut self, Sweep(ending): Sweep, _: &mut Context<Self>) {
+        self.end_all(0..u64::MAX, |_| true, &ending);
+    }
+
+    fn end_all(&mut self, ids: std::ops::Range<u64>, within: impl Fn(ApplicationId) -> bool, ending: &Ending) {
+        let launcher = self.launcher.clone();
+        let state = launcher.board.lock();
+        let arrays = state.arrays().filter(|array| within(array.plan.application));
+        let mut rows: BTreeSet<AllocationId> = arrays.map(|array| array.plan.first).collect();
+        let mut granted = Vec::new();
+        for record in state.entries_in(ids).map(|entry| &entry.allocation).filter(|record| within(record.application)) {
+            if record.is_granted() {
+                granted.push(record.id);
+            } else {
+                rows.insert(record.row());
+            }
+        }
+        drop(state);
+        rows.into_iter().for_each(|row| self.end_row(row, ending));
+        for id in granted {
+            launcher.board.lock().end(id, ending, launcher.settings.stop_grace.0);
+            self.scheduler.releasing(id);
+            allocation::ensure(&launcher, id);
+        }
+    }
+
+    pub(super) fn close_if_finished(&self, id: ApplicationId) {
+        let state = self.launcher.board.lock().application(id).map(ApplicationRecord::state);
+        if state.is_none_or(|state| state == ApplicationState::Finished) {
+            self.launcher.files.end(Ended::Application(id));
+        }
+    }
+
+    fn retry(&mut self, Retry(record, failures): Retry, context: &mut Context<Self>) -> Result<(), Refusal> {
+        let launcher = self.launcher.clone();
+        launcher.closed().map_or(Ok(()), Err)?;
+        self.scheduler.has_room(self.held_back.len() + failures.entries.len() + failures.arrays.len())?;
+        let (id, stamp) = (record.id, (launcher.board.take_run(), clock::moment()));
+        let mut state = launcher.board.lock();
+        match state.application(id).map(ApplicationRecord::state) {
+            Some(ApplicationState::Stopping) => return Err(Refusal::conflict(format!("{id} is still being stopped"))),
+            None if !record.is_implicit() => state.put_application(record),
+            _ => {}
+        }
+        state.change_application(id, |record| record.stopping = false);
+        let mut rows = BTreeSet::new();
+        for (array, failed) in failures.arrays {
+            rows.insert(array.plan.first);
+            state.retry_tasks(array, failed, stamp);
+        }
+        for entry in failures.entries {
+            let id = entry.allocation.id;
+            if state.entry(id).is_none_or(|live| live.allocation.outcome().is_some()) {
+                rows.insert(entry.allocation.row());
+                state.recall(entry);
+                state.apply(id, AllocationEvent::Retry);
+                state.apply_to_containers(id, |record| {
+                    let failed = record.outcome().is_some_and(|outcome| !outcome.succeeded());
+                    failed.then_some(ContainerEvent::Revive { counts: false })
+                });
+            }
+        }
+        drop(state);
+        for row in rows {
+            self.forget_row(row);
+            self.admit(row, true, context);
+        }
+        Ok(())
+    }
+}

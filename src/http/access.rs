@@ -1,0 +1,236 @@
+//! Who is calling: by peer credentials on the socket, and by bearer token anywhere.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    future::{Ready, ready},
+    io::{self, Write},
+    ops::Deref,
+    sync::Arc,
+    time::Duration,
+};
+
+use actix_web::{
+    FromRequest, HttpRequest,
+    dev::{Extensions, Payload},
+    http::header,
+    web::Data,
+};
+use parking_lot::Mutex;
+use subtle::ConstantTimeEq;
+
+use super::errors::{Answer, Refused, not_found};
+use crate::{
+    actors::{Node, Sender},
+    model::{
+        AllocationId, Code, ContainerId, Moment, Refusal, User,
+        records::{Digest, Owner},
+    },
+    platform::{clock, users},
+};
+
+/// How long an answer from the user database is believed.
+const USER_CACHE: Duration = Duration::from_secs(60);
+const TOKEN_NOTES: &str = "token/";
+
+/// A uid and its group.
+type Account = (u32, u32);
+
+#[derive(Clone, Copy)]
+struct Peer(Account);
+
+pub fn note_peer(connection: &dyn Any, data: &mut Extensions) {
+    if let Some(peer) = connection.downcast_ref::<tokio::net::UnixStream>().and_then(|stream| stream.peer_cred().ok()) {
+        data.insert(Peer((peer.uid(), peer.gid())));
+    }
+}
+
+pub fn secret() -> String {
+    let mut bytes = [0; 24];
+    getrandom::fill(&mut bytes).expect("Linux always has random bytes");
+    hex::encode(bytes)
+}
+
+fn digest(token: &str) -> Digest {
+    Digest::of([token.as_bytes()])
+}
+
+pub struct Access {
+    node: Node,
+    /// The account that the daemon runs as.
+    own: Account,
+    /// Users' tokens by their digests, so that a look-up's timing tells nothing about them.
+    tokens: Mutex<HashMap<Digest, Account>>,
+    users: Mutex<HashMap<Account, (Arc<User>, Moment)>>,
+}
+
+impl Access {
+    /// Reads the daemon's own token, or makes one.
+    pub fn open(node: Node) -> io::Result<Self> {
+        let own = users::current().map(|user| (user.uid, user.gid))?;
+        let others = node.board.notes::<(Digest, Account)>(TOKEN_NOTES).map_err(io::Error::other)?;
+        let tokens = Mutex::new(others.into_iter().map(|(_, token)| token).collect());
+        let access = Self { node, own, tokens, users: Mutex::default() };
+        match std::fs::read_to_string(access.node.layout.token()) {
+            Ok(token) if !token.trim().is_empty() => _ = access.tokens.lock().insert(digest(token.trim()), own),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => _ = access.rotate(own)?,
+        }
+        Ok(access)
+    }
+
+    /// Gives the account a new token in place of any that it had.
+    pub(super) fn rotate(&self, account: Account) -> io::Result<String> {
+        let (token, mut tokens) = (secret(), self.tokens.lock());
+        if account.0 == self.own.0 {
+            let mut file = tempfile::NamedTempFile::new_in(&self.node.layout.0)?;
+            writeln!(file, "{token}")?;
+            file.as_file().sync_all()?;
+            file.persist(self.node.layout.token())?;
+        } else {
+            self.node.board.lock().set_note(&format!("{TOKEN_NOTES}{}", account.0), Some(&(digest(&token), account)));
+        }
+        tokens.retain(|_, holder| holder.0 != account.0);
+        tokens.insert(digest(&token), account);
+        Ok(token)
+    }
+
+    fn identify(&self, request: &HttpRequest) -> Result<Sender, Refusal> {
+        let unknown = |why: &str| Refusal::new(Code::Unauthorized, why);
+        let Some(authorization) = request.headers().get(header::AUTHORIZATION) else {
+            let peer = request.conn_data::<Peer>();
+            return self.account(peer.ok_or_else(|| unknown("over TCP, send `Authorization: Bearer TOKEN`"))?.0);
+        };
+        let words = authorization.to_str().ok().and_then(|text| text.split_once(' '));
+        let token = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+        let token = token.ok_or_else(|| unknown("the Authorization header must be `Bearer TOKEN`"))?;
+        let account = self.tokens.lock().get(&digest(token)).copied();
+        if let Some(account) = account {
+            return self.account(account);
+        }
+        // Wharf's own allocation tokens begin with the id. One that a granter chose is known only by the path.
+        let named = [token.split('.').next(), request.match_info().get("id")];
+        for id in named.into_iter().flatten().filter_map(|text| self.node.find_allocation(text)) {
+            if let Some(sender) = self.holder(id, token)? {
+                return Ok(sender);
+            }
+        }
+        Err(unknown("the token is not valid"))
+    }
+
+    fn holder(&self, id: AllocationId, token: &str) -> Result<Option<Sender>, Refusal> {
+        let sender = self.node.board.read(id, |entry, _| {
+            let (spec, held) =
+                (&entry.allocation.spec, entry.allocation.token.as_ref()?.as_bytes().ct_eq(token.as_bytes()));
+            bool::from(held).then(|| Sender {
+                owner: spec.owner.clone(),
+                user: spec.user.clone(),
+                admin: false,
+                confined: Some(id),
+            })
+        });
+        Ok(sender?.flatten())
+    }
+
+    fn account(&self, account: Account) -> Result<Sender, Refusal> {
+        let (uid, own) = (account.0, self.own.0);
+        if own != 0 && uid != own {
+            return Err(Refusal::new(Code::Forbidden, format!("this daemon is not root, so it serves only uid {own}")));
+        }
+        let now = clock::moment();
+        let cached = self.users.lock().get(&account).filter(|(_, at)| now.since(*at) < USER_CACHE).cloned();
+        let user = match cached {
+            Some((user, _)) => user,
+            None => {
+                let found = users::by_uid(uid, account.1);
+                let user = Arc::new(
+                    found
+                        .map_err(|error| Refusal::new(Code::Retry, format!("could not look up uid {uid}: {error}")))?,
+                );
+                self.users.lock().insert(account, (user.clone(), now));
+                user
+            }
+        };
+        Ok(Sender { owner: Owner { name: user.name.clone(), uid }, user, admin: uid == own, confined: None })
+    }
+}
+
+/// Anyone who has proved who they are, the holder of an allocation's token included.
+pub struct Caller {
+    pub node: Node,
+    pub sender: Sender,
+    pub request: HttpRequest,
+}
+
+impl FromRequest for Caller {
+    type Error = Refused;
+    type Future = Ready<Answer<Self>>;
+
+    fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
+        let access = request.app_data::<Data<Access>>().expect("the server is given its access rules");
+        let sender = access.identify(request).map_err(Refused);
+        ready(sender.map(|sender| Self { node: access.node.clone(), sender, request: request.clone() }))
+    }
+}
+
+impl Deref for Caller {
+    type Target = Node;
+
+    fn deref(&self) -> &Node {
+        &self.node
+    }
+}
+
+impl Caller {
+    pub fn must_be_a_user(&self) -> Answer<()> {
+        match self.sender.confined {
+            Some(id) => Err(Refusal::new(Code::Forbidden, format!("this token is for allocation {id} only")).into()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn must_be_admin(&self) -> Answer<()> {
+        if self.sender.admin {
+            Ok(())
+        } else {
+            Err(Refusal::new(Code::Forbidden, "only an administrator may do this").into())
+        }
+    }
+
+    /// The uid whose work the caller sees, or none for everyone's.
+    pub fn only_uid(&self) -> Answer<Option<u32>> {
+        self.must_be_a_user()?;
+        Ok((!self.sender.admin).then_some(self.sender.owner.uid))
+    }
+
+    pub fn path(&self, part: &str) -> &str {
+        self.request.match_info().query(part)
+    }
+
+    /// The allocation in the path. Another user's is not found, as if it did not exist.
+    pub fn allocation_id(&self) -> Answer<AllocationId> {
+        let id = self.find_allocation(self.path("id"));
+        if self.sender.confined != id {
+            self.must_be_a_user()?;
+        }
+        let usable = id.map(|id| self.board.read(id, |entry, _| self.sender.may_use(&entry.allocation))).transpose()?;
+        id.filter(|_| usable.flatten() == Some(true))
+            .ok_or_else(|| not_found(format_args!("allocation {}", self.path("id"))))
+    }
+
+    pub fn container_id(&self) -> Answer<ContainerId> {
+        let allocation = self.allocation_id()?;
+        let name = self.path("name").parse().ok();
+        let name =
+            self.board.read(allocation, |entry, _| name.filter(|name| entry.container(name).is_some()))?.flatten();
+        let name =
+            name.ok_or_else(|| not_found(format_args!("container {}/{}", self.path("id"), self.path("name"))))?;
+        Ok(ContainerId { allocation, name })
+    }
+
+    pub fn application_record(&self) -> Answer<crate::model::records::ApplicationRecord> {
+        self.must_be_a_user()?;
+        self.find_application(&self.sender, self.path("id"))?
+            .ok_or_else(|| not_found(format_args!("application {}", self.path("id"))))
+    }
+}

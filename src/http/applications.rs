@@ -1,0 +1,118 @@
+//! `/v1/applications`.
+
+use actix_web::{
+    HttpResponse,
+    web::{self, Payload},
+};
+use serde::Deserialize;
+
+use super::{
+    access::Caller,
+    allocations,
+    errors::{Answer, not_found},
+    input::{StopQuery, WaitQuery},
+};
+use crate::{
+    actors::Admission,
+    model::{
+        Application, ApplicationId, Code, Reason, Refusal, Span, Until, limits,
+        records::{ApplicationRecord, Ending},
+        validate,
+    },
+};
+
+/// A body up to this size is read on the worker's own thread.
+const QUICK_BYTES: usize = 64 << 10;
+/// How often a wait for `active` or `ready` looks, since members' changes wake nobody.
+const LOOK: std::time::Duration = std::time::Duration::from_millis(20);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct CreateQuery {
+    wait: Option<Until>,
+    timeout: Option<Span>,
+    /// Check it and store nothing.
+    dry_run: bool,
+}
+
+async fn reached(caller: &Caller, id: ApplicationId, until: Until) {
+    if let Until::Releasing | Until::Finished = until {
+        return caller.board.until_settled(id).await;
+    }
+    while caller.board.application(id).ok().flatten().is_some_and(|record| !has_reached(caller, &record, until)) {
+        tokio::time::sleep(LOOK).await;
+    }
+}
+
+/// `active` is when any member has been granted, and `ready` when all are ready or have ended.
+fn has_reached(caller: &Caller, record: &ApplicationRecord, until: Until) -> bool {
+    let (state, counts) = (caller.board.lock(), record.counts);
+    let mut members = state.entries_in(record.span.clone()).filter(|entry| entry.allocation.application == record.id);
+    (until == Until::Active && counts.queued < counts.total)
+        || (counts.queued == 0 && members.all(|entry| entry.is_ready() || entry.allocation.outcome().is_some()))
+}
+
+async fn view_when(caller: &Caller, id: ApplicationId, query: &WaitQuery) -> Answer<Application> {
+    query.wait(|until| reached(caller, id, until)).await;
+    let record = caller.board.application(id)?.ok_or_else(|| not_found(format_args!("application {id}")))?;
+    Ok(caller.application(record).await?)
+}
+
+pub async fn create(caller: Caller, payload: Payload) -> Answer {
+    caller.must_be_a_user()?;
+    let (query, body) = (caller.query::<CreateQuery>()?, caller.bytes(payload, limits::BODY_BYTES).await?);
+    let receipt = caller.receipt(&body)?.unwrap_or_else(|| caller.unique_receipt());
+    let (node, sender, quick) = (caller.node.clone(), caller.sender.clone(), body.len() <= QUICK_BYTES);
+    let admit = move || Admission::new(&node, &sender).application(validate::decode(&body)?, receipt);
+    let work = if quick {
+        admit()
+    } else {
+        web::block(admit).await.map_err(|error| Refusal::new(Code::Retry, error.to_string()))?
+    }?;
+    if query.dry_run {
+        let record = caller.rehearse(work).await?.ok_or_else(|| not_found("such application any more"))?;
+        return Ok(HttpResponse::Ok().json(Application::from(record)));
+    }
+    let made = work.subject().1;
+    let id = ApplicationId(caller.submit(work).await?.number);
+    if let Err(refusal) = caller.saved().await {
+        // None of it starts before it is saved. What joined an older application is left to start then.
+        if let Some(record) = caller.board.application(id)?.filter(|_| id.0 == made) {
+            caller.stop_application(record, Ending::given(Reason::Stopped, &refusal.message).by("wharf")).await?;
+        }
+        return Err(refusal.into());
+    }
+    let query = WaitQuery { wait: query.wait, timeout: query.timeout };
+    let view = view_when(&caller, id, &query).await?;
+    caller.saved_if_awaited(&query).await;
+    Ok(HttpResponse::Created().json(view))
+}
+
+pub async fn list(caller: Caller) -> Answer {
+    Ok(HttpResponse::Ok().json(caller.applications(allocations::filter(&caller)?).await?))
+}
+
+pub async fn read(caller: Caller) -> Answer {
+    let (record, query) = (caller.application_record()?, caller.query::<WaitQuery>()?);
+    let view = view_when(&caller, record.id, &query).await?;
+    caller.saved_if_awaited(&query).await;
+    Ok(HttpResponse::Ok().json(view))
+}
+
+pub async fn stop(caller: Caller) -> Answer {
+    let (record, query) = (caller.application_record()?, caller.query::<StopQuery>()?);
+    let (id, ending) = (record.id, query.ending(&caller, &record.owner));
+    caller.stop_application(record, ending).await?;
+    caller.board.hurry();
+    let view = view_when(&caller, id, &query.waiting()).await?;
+    caller.saved_change().await?;
+    Ok(HttpResponse::Ok().json(view))
+}
+
+pub async fn retry(caller: Caller) -> Answer {
+    let (id, query) = (caller.application_record()?.id, caller.query::<WaitQuery>()?);
+    caller.retry(id).await?;
+    let view = view_when(&caller, id, &query).await?;
+    caller.saved_change().await?;
+    Ok(HttpResponse::Ok().json(view))
+}

@@ -1,0 +1,150 @@
+//! `/v1/allocations/{id}/containers`.
+
+use std::sync::Arc;
+
+use actix_web::{HttpResponse, web::Payload};
+use serde::Deserialize;
+
+use super::{
+    access::Caller,
+    allocations,
+    errors::{Answer, not_found},
+    input::{StopQuery, WaitQuery, signal_number},
+};
+use crate::{
+    actors::{Admission, Command, ContainerCommand},
+    model::{
+        Container, ContainerId, ContainerState, InputProgress, Reason, Refusal, ReplaceRequest, SignalRequest, Until,
+        limits,
+        records::{ContainerPhase, Ending, Entry, Then},
+        validate,
+    },
+};
+
+fn has_reached(entry: &Entry, id: &ContainerId, until: Until) -> bool {
+    let Some(container) = entry.container(&id.name) else { return true };
+    match (&container.phase, until) {
+        // The end of an allocation's last container is not told before the capacity is free.
+        (ContainerPhase::Finished(_), _) => entry.verdict().is_none(),
+        (_, Until::Finished) => false,
+        (ContainerPhase::Stopping { stop, .. }, _) => stop.then == Then::Finish,
+        (ContainerPhase::Running { ready, .. }, Until::Ready) => *ready,
+        (ContainerPhase::Running { .. } | ContainerPhase::Backoff { .. }, Until::Active) => true,
+        _ => false,
+    }
+}
+
+async fn view_when(caller: &Caller, id: &ContainerId, query: &WaitQuery) -> Answer<Container> {
+    let watched = id.clone();
+    query.wait(|until| caller.board.until_entry(id.allocation, move |entry| has_reached(entry, &watched, until))).await;
+    let view = caller
+        .board
+        .read(id.allocation, |entry, state| Some(state.container_view(entry, entry.container(&id.name)?)))?;
+    view.flatten().ok_or_else(|| not_found(format_args!("container {id}")))
+}
+
+async fn send(caller: &Caller, id: &ContainerId, command: ContainerCommand) -> Answer<()> {
+    Ok(caller.command(id.allocation, Command::Container(Some(id.name.clone()), command)).await?)
+}
+
+/// For a command that changes the record.
+async fn change(caller: Caller, command: ContainerCommand) -> Answer {
+    let (id, query) = (caller.container_id()?, caller.query::<WaitQuery>()?);
+    send(&caller, &id, command).await?;
+    let view = view_when(&caller, &id, &query).await?;
+    caller.saved_change().await?;
+    Ok(HttpResponse::Ok().json(view))
+}
+
+/// For a command that stores nothing.
+async fn pass_on(caller: Caller, command: ContainerCommand) -> Answer {
+    let id = caller.container_id()?;
+    send(&caller, &id, command).await?;
+    Ok(HttpResponse::Ok().json(view_when(&caller, &id, &WaitQuery::default()).await?))
+}
+
+pub async fn create(caller: Caller, payload: Payload) -> Answer {
+    let (allocation, query) = (caller.allocation_id()?, caller.query::<WaitQuery>()?);
+    let body = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;
+    let (sender, receipt) = (allocations::sender_within(&caller, allocation)?, caller.receipt(&body)?);
+    let receipt = receipt.unwrap_or_else(|| caller.unique_receipt());
+    let new = Admission::new(&caller, &sender).container(validate::decode(&body)?, allocation, receipt)?;
+    let id = ContainerId { allocation, name: caller.add_container(allocation, new).await? };
+    let view = view_when(&caller, &id, &query).await?;
+    match caller.saved().await {
+        Err(refusal) if view.state != ContainerState::Finished => {
+            send(&caller, &id, ContainerCommand::Stop(Ending::given(Reason::Stopped, &refusal.message))).await?;
+            Err(Refusal::new(refusal.code, format!("{refusal}; the container was withdrawn, but may have begun"))
+                .into())
+        }
+        _ => Ok(HttpResponse::Created().json(view)),
+    }
+}
+
+pub async fn read(caller: Caller) -> Answer {
+    let (id, query) = (caller.container_id()?, caller.query::<WaitQuery>()?);
+    let view = view_when(&caller, &id, &query).await?;
+    caller.saved_if_awaited(&query).await;
+    Ok(HttpResponse::Ok().json(view))
+}
+
+pub async fn stop(caller: Caller) -> Answer {
+    let (id, query) = (caller.container_id()?, caller.query::<StopQuery>()?);
+    if view_when(&caller, &id, &WaitQuery::default()).await?.state != ContainerState::Finished {
+        send(&caller, &id, ContainerCommand::Stop(allocations::ending(&caller, id.allocation, &query)?)).await?;
+        caller.board.hurry();
+    }
+    let view = view_when(&caller, &id, &query.waiting()).await?;
+    caller.saved_change().await?;
+    Ok(HttpResponse::Ok().json(view))
+}
+
+pub async fn restart(caller: Caller) -> Answer {
+    let by = caller.sender.owner.name.clone();
+    change(caller, ContainerCommand::Restart(by)).await
+}
+
+pub async fn replace(caller: Caller, payload: Payload) -> Answer {
+    let request = caller.json::<ReplaceRequest>(payload).await?;
+    validate::replacement(&request).map_err(Refusal::from)?;
+    change(caller, ContainerCommand::Replace(Arc::new(request))).await
+}
+
+pub async fn commit(caller: Caller) -> Answer {
+    change(caller, ContainerCommand::Commit).await
+}
+
+pub async fn roll_back(caller: Caller) -> Answer {
+    change(caller, ContainerCommand::RollBack).await
+}
+
+pub async fn renew(caller: Caller) -> Answer {
+    pass_on(caller, ContainerCommand::Renew).await
+}
+
+pub async fn signal(caller: Caller, payload: Payload) -> Answer {
+    let signal = signal_number(&caller.json::<SignalRequest>(payload).await?.signal)?;
+    pass_on(caller, ContainerCommand::Signal(signal)).await
+}
+
+pub async fn resize_terminal(caller: Caller, payload: Payload) -> Answer {
+    let size = caller.json(payload).await?;
+    pass_on(caller, ContainerCommand::Resize(size)).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct InputQuery {
+    /// Of the body's first byte. Bytes that were taken before are passed over.
+    offset: u64,
+    /// Close standard input after these bytes.
+    end: bool,
+}
+
+pub async fn input(caller: Caller, payload: Payload) -> Answer {
+    let (id, query) = (caller.container_id()?, caller.query::<InputQuery>()?);
+    let bytes = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;
+    view_when(&caller, &id, &WaitQuery { wait: Some(Until::Active), timeout: None }).await?;
+    let offset = caller.input(id.allocation, id.name, query.offset, &bytes, query.end).await?;
+    Ok(HttpResponse::Ok().json(InputProgress { offset }))
+}
