@@ -1,6 +1,9 @@
 //! Monitors: actors that look at the machine now and then, on a thread of their own, and only report.
 
+mod health;
+mod pressure;
 mod retention;
+mod usage;
 
 use actix::{Actor, Context, Handler};
 
@@ -10,6 +13,9 @@ use super::{
 };
 
 pub fn start(node: &Node) {
+    watch(node, "usage", usage::Usage::new);
+    watch(node, "pressure", pressure::Pressure::new);
+    watch(node, "health", health::Health::new);
     watch(node, "retention", retention::Retention::new);
 }
 
