@@ -34,6 +34,7 @@ use std::{collections::HashMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, pat
 
 pub use error::{Cause, FileError};
 use futures_util::future::try_join_all;
+pub use linked::Slot;
 pub use remove::remove_tree;
 pub use scope::Ended;
 
@@ -187,7 +188,7 @@ impl Files {
         let mut wanted = Wanted::new(placement, file)?;
         let rules = file.yarn.as_deref();
         if let Origin::Remote(url) = &wanted.recipe.origin
-            && !rules.is_some_and(linked::is_ready)
+            && !rules.is_some_and(linked::is_at_hand)
         {
             let user = rules.map_or(Some(&*placement.user.name), |rules| rules.user.as_deref());
             let url = if hdfs::SCHEMES.contains(&url.scheme()) { &hdfs::for_user(url, user) } else { url };

@@ -211,6 +211,9 @@ pub struct YarnRules {
     /// Its one copy, at `APPLICATION/CACHE/SLOT/NAME`. The work directory gets a link to it.
     #[schema(value_type = String)]
     pub copy: PathBuf,
+    /// A slot that other applications use too. The application's own is then a link to it.
+    #[schema(value_type = Option<String>)]
+    pub shared: Option<PathBuf>,
 }
 
 words! {

@@ -43,6 +43,25 @@ fn a_resource_is_public_only_if_everyone_can_reach_and_read_it() {
 }
 
 #[test]
+fn applications_share_a_public_file_and_as_another_user_cannot_alter_it() {
+    cluster::run(Options { hdfs: true, ..Options::default() }, |cluster| {
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let resources = json!({"link": {"url": cluster.put("/file", b"text"), "visibility": "PUBLIC"}});
+        let alter = if nix::unistd::Uid::effective().is_root() { "! chmod u+w link" } else { "true" };
+        for _ in 0..2 {
+            let mut master = cluster.master();
+            let containers = master.grants(&node, 1, 64);
+            let command = format!("grep text link && {alter}");
+            master
+                .call("run", json!({"containers": containers, "commands": [command], "resources": resources}))
+                .unwrap();
+            master.finish();
+        }
+        assert_eq!(fs::read_dir(node.root.join("local/filecache")).unwrap().count(), 1);
+    });
+}
+
+#[test]
 fn yarn_logs_signs_in_and_a_link_to_the_daemons_token_gives_it_nothing() {
     let settings = vec![("yarn.acl.enable", "true".into()), ("yarn.admin.acl", " ".into())];
     cluster::run(Options { settings, ..Options::default() }, |cluster| {

@@ -30,6 +30,8 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("yarn.nodemanager.address", "${yarn.nodemanager.hostname}:0"),
     ("yarn.nodemanager.webapp.address", "${yarn.nodemanager.hostname}:8042"),
     ("yarn.nodemanager.local-dirs", "${hadoop.tmp.dir}/nm-local-dir"),
+    ("yarn.nodemanager.localizer.cache.target-size-mb", "10240"),
+    ("yarn.nodemanager.localizer.cache.cleanup.interval-ms", "600000"),
     ("yarn.nodemanager.log-dirs", "${yarn.log.dir}/userlogs"),
     ("yarn.nodemanager.log.retain-seconds", "10800"),
     ("yarn.nodemanager.delete.debug-delay-sec", "0"),

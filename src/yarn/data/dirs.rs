@@ -12,6 +12,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    str::FromStr,
 };
 
 use nix::sys::stat::FileStat;
@@ -30,7 +31,7 @@ use crate::{
     },
 };
 
-const USERS: &str = "usercache";
+pub const USERS: &str = "usercache";
 const APPLICATIONS: &str = "appcache";
 const MODE: u32 = 0o710;
 /// Entries past this many in a container's log directory are neither listed nor aggregated.
@@ -177,7 +178,7 @@ impl Dirs {
     }
 
     /// The entries of `path` on any disk whose names parse, in order.
-    fn list<T: std::str::FromStr + Ord>(&self, roots: &[PathBuf], path: &Path) -> io::Result<Vec<T>> {
+    pub(super) fn list<T: FromStr + Ord>(&self, roots: &[PathBuf], path: &Path) -> io::Result<Vec<T>> {
         let mut found = Vec::new();
         self.visit(roots, path, |directory| {
             directory.names()?.try_for_each(|name| {
@@ -233,7 +234,7 @@ impl Dirs {
     }
 }
 
-fn application_path(user: &str, id: ApplicationId) -> PathBuf {
+pub fn application_path(user: &str, id: ApplicationId) -> PathBuf {
     [USERS, user, APPLICATIONS, &id.to_string()].iter().collect()
 }
 

@@ -4,6 +4,7 @@
 
 mod aggregation;
 mod applications;
+mod cache;
 mod dirs;
 mod ending;
 pub mod resources;
@@ -116,6 +117,7 @@ impl Data {
     pub fn serve(&self, node: NodeFacts, api: impl Fn(&mut ServiceConfig) + Clone + Send + 'static) -> io::Result<()> {
         *self.0.node.lock() = node;
         web::serve(Arc::clone(&self.0), api)?;
+        tokio::spawn(cache::keep_trimmed(Arc::clone(&self.0)));
         shuffle::serve(Arc::clone(&self.0))
     }
 

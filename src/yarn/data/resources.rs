@@ -1,12 +1,12 @@
 //! Turns a launch's local resources into files for Wharf's localizer.
 
-use std::sync::LazyLock;
+use std::{path::Path, sync::LazyLock};
 
 use regex::Regex;
 use url::Url;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{DataError, Places};
+use super::{DataError, Places, cache::CACHE};
 use crate::{
     files::hdfs::{SCHEMES, set_path},
     model::{FileScope, FileSpec, YarnRules},
@@ -43,12 +43,21 @@ fn file_spec(user: &str, places: &Places, name: &str, resource: &LocalResource) 
     // Copies are not synced to the disk, so those from before a reboot are not used.
     let identity = (&*BOOT, &source, resource.timestamp, archive, &pattern, visibility);
     let identity = xxh3_128(format!("{identity:?}").as_bytes());
-    let disk = &places.application_dirs[(identity % places.application_dirs.len() as u128) as usize];
+    let disk = (identity % places.application_dirs.len() as u128) as usize;
+    let (application_dir, user_dir) = (&places.application_dirs[disk], &places.user_dirs[disk]);
+    let slot = |above: &Path| above.join(CACHE).join(format!("{identity:032x}"));
+    let shared = match visibility {
+        Visibility::Application => None,
+        // The daemon fills the node's cache, and must not read a local path with its own rights.
+        Visibility::Public if !source.starts_with('/') => user_dir.ancestors().nth(2).map(slot),
+        Visibility::Public | Visibility::Private => Some(slot(user_dir)),
+    };
     let rules = YarnRules {
         user: (visibility != Visibility::Public).then(|| user.into()),
         modified_ms: resource.timestamp,
         pattern,
-        copy: disk.join("filecache").join(format!("{identity:032x}")).join(file_name),
+        copy: slot(application_dir).join(file_name),
+        shared,
     };
     let scope = match visibility {
         Visibility::Public => FileScope::Node,

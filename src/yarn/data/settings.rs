@@ -1,4 +1,4 @@
-//! The NodeManager's settings for the web port, the shuffle service and logs.
+//! The NodeManager's settings for the web port, the shuffle service, the cache and logs.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ pub const SHUFFLE_SERVICE: &str = "mapreduce_shuffle";
 const SHUFFLE_CLASS: &str = "org.apache.hadoop.mapred.ShuffleHandler";
 /// Each transfer takes a thread.
 const MOST_TRANSFERS: usize = 256;
+const LEAST_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Settings {
     pub web: Web,
@@ -24,6 +25,9 @@ pub struct Settings {
     pub retention: Duration,
     /// How long every deletion is put off.
     pub delete_delay: Duration,
+    /// What the shared copies of resources are trimmed to, and how often.
+    pub cache_bytes: u64,
+    pub cache_interval: Duration,
 }
 
 pub struct Web {
@@ -54,6 +58,8 @@ impl Settings {
             shuffle: Shuffle::read(conf)?,
             aggregation: Aggregation::read(conf)?,
             retention: seconds("yarn.nodemanager.log.retain-seconds")?,
+            cache_bytes: conf.number::<u64>("yarn.nodemanager.localizer.cache.target-size-mb")?.saturating_mul(1 << 20),
+            cache_interval: conf.millis("yarn.nodemanager.localizer.cache.cleanup.interval-ms")?.max(LEAST_INTERVAL),
             // Hadoop's -1 is "never".
             delete_delay: if conf.number::<i64>(delay)? == -1 { Duration::MAX } else { seconds(delay)? },
         })

@@ -26,7 +26,11 @@ impl Bench {
 
     /// Localizes for the container with this number, and gives its work directory.
     fn localize(&self, number: i64, resources: &[NamedResource]) -> Result<PathBuf, String> {
-        let places = self.data.dirs().prepare(USER, ContainerId { number, ..container() }).unwrap();
+        self.localize_for(ContainerId { number, ..container() }, resources)
+    }
+
+    fn localize_for(&self, id: ContainerId, resources: &[NamedResource]) -> Result<PathBuf, String> {
+        let places = self.data.dirs().prepare(USER, id).unwrap();
         let placement = Placement {
             user: workload().into(),
             application: model::ApplicationId(1),
@@ -35,8 +39,7 @@ impl Bench {
             directory: places.work.clone(),
             files: file_specs(USER, &places, resources).map_err(|error| error.to_string())?,
         };
-        let settings =
-            model::Settings { state_dir: self.root.path().join(format!("state{number}")), ..Default::default() };
+        let settings = model::Settings { state_dir: self.root.path().join(id.to_string()), ..Default::default() };
         let placed = self.runtime.block_on(Files::open(&settings).unwrap().place(placement, drop));
         placed.map(|()| places.work).map_err(|error| error.to_string())
     }
@@ -78,6 +81,28 @@ fn each_type_is_unpacked_by_its_suffix_and_linked_read_only() {
     fs::remove_dir_all(jar.parent().unwrap()).unwrap();
     let next = bench.localize(2, &resources).unwrap();
     assert_eq!(next.join("archive").read_link().unwrap(), work.join("archive").read_link().unwrap());
+}
+
+#[test]
+fn a_shared_copy_serves_other_applications_and_is_evicted_only_once_none_is_left() {
+    let bench = Bench::new(&[
+        ("yarn.nodemanager.localizer.cache.target-size-mb", "0"),
+        ("yarn.nodemanager.localizer.cache.cleanup.interval-ms", "1"),
+    ]);
+    let (both, one) = (bench.source("both.zip"), bench.source("one.zip"));
+    let resources = [("both", &both), ("one", &one)]
+        .map(|(name, path)| resource(name, path, ResourceType::Archive, Visibility::Private));
+    let second: ContainerId = CONTAINER.replace("0012", "0013").parse().unwrap();
+    let first_work = bench.localize_for(container(), &resources).unwrap();
+    let [both_copy, one_copy] = ["both", "one"].map(|name| first_work.join(name).canonicalize().unwrap());
+    fs::remove_file(both).unwrap();
+    let second_work = bench.localize_for(second, &resources[..1]).unwrap();
+
+    bench.data.dirs().remove_application(USER, container().application()).unwrap();
+    wait_until("the unused copy is evicted", || !one_copy.exists());
+    assert_eq!(fs::read_to_string(second_work.join("both/lib/a.jar")).unwrap(), "lib/a.jar");
+    bench.data.dirs().remove_application(USER, second.application()).unwrap();
+    wait_until("the other is evicted", || !both_copy.exists());
 }
 
 #[test]
