@@ -12,7 +12,7 @@ use crate::{
         limits,
         records::{
             AllocationEvent, AllocationPhase, ContainerEvent, ContainerPhase, ContainerRecord, Digest, Ending, Entry,
-            Stop, Then, with_files,
+            Home, Stop, Then, with_files,
         },
     },
     platform::clock,
@@ -147,7 +147,9 @@ fn localize(launcher: &Launcher, id: AllocationId, files: Vec<FileSpec>) -> Resu
             return Err(Refusal::conflict(format!("allocation {id} is not active yet")));
         }
         let shared = || allocation::placement(launcher, &entry.allocation, files.clone());
-        let own = entry.unfinished().filter(|record| record.prepared && !record.spec.request.files.is_empty());
+        let own = entry.unfinished().filter(|record| {
+            record.prepared && !record.spec.request.files.is_empty() && record.home != Some(Home::Shared)
+        });
         let own = own.filter_map(|record| {
             let directory = entry.private_dir(record, &launcher.layout)?;
             Some(Placement { container: Some(record.name.clone()), directory, ..shared() })
@@ -159,11 +161,20 @@ fn localize(launcher: &Launcher, id: AllocationId, files: Vec<FileSpec>) -> Resu
         for placement in placements {
             node.files.place(placement, drop).await.map_err(|error| Refusal::invalid(error.to_string()))?;
         }
+        record_homes(&node, id);
         let mut state = node.board.lock();
         state.edit(id, |record| Arc::make_mut(&mut record.spec).files = with_files(&record.spec.files, &files));
         state.tell_allocation(id, "localized");
         Ok(Answer::Done)
     }))
+}
+
+/// Keeps each container in the directory that it has, though it or its allocation gains files.
+fn record_homes(node: &Node, allocation: AllocationId) {
+    let mut state = node.board.lock();
+    for (name, home) in state.entry(allocation).map(Entry::unrecorded_homes).unwrap_or_default() {
+        state.edit_container(&ContainerId { allocation, name }, |record| record.home = Some(home));
+    }
 }
 
 fn add(launcher: &Rc<Launcher>, id: AllocationId, new: &NewContainer) -> Result<Name, Refusal> {
@@ -251,6 +262,7 @@ fn on_container(launcher: &Launcher, id: &ContainerId, command: ContainerCommand
         ContainerCommand::Signal(signal) => launcher.keepers.signal(run()?, signal),
         ContainerCommand::Restart(by) => events.push(again(Cause::new(Reason::Stopped, format!("restarted by {by}")))?),
         ContainerCommand::Replace(request) => {
+            record_homes(launcher, id.allocation);
             events.extend([again(Cause::new(Reason::Stopped, "replaced"))?, replacement(launcher, &record, &request)?]);
         }
         ContainerCommand::Commit => events.push(on_trial().map(|_| ContainerEvent::Commit)?),
@@ -289,5 +301,9 @@ fn replacement(node: &Node, record: &ContainerRecord, request: &ReplaceRequest) 
         let digest = *spec.env.insert(Digest::of_environment(&env));
         node.board.lock().keep_environment(digest, env);
     }
-    Ok(ContainerEvent::Replace { spec: Arc::new(spec), commit_when_ready: request.commit })
+    Ok(ContainerEvent::Replace {
+        spec: Arc::new(spec),
+        files: request.files.clone(),
+        commit_when_ready: request.commit,
+    })
 }

@@ -11,11 +11,11 @@ use super::{
     timers::{Chore, lease_runs_out, sleep_until},
 };
 use crate::{
-    files::{Ended, Placement},
+    files::{Ended, Placement, Verdict},
     keeper::RunStatus,
     model::{
         Cause, ContainerId, Moment, Outcome, Reason, Step,
-        records::{ContainerEvent, ContainerPhase, ContainerRecord, Ending, Stop, Then, with_files},
+        records::{ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Refit, Stop, Then, with_files},
     },
     platform::clock,
 };
@@ -33,6 +33,7 @@ enum Purpose {
     Dependencies,
     /// For the spec at this address, since a replacement has other files.
     Files(usize),
+    Refit(Refit),
     Readiness,
     Liveness,
     Backoff(Moment),
@@ -158,6 +159,9 @@ impl ContainerActor {
             }
             _ if !may_launch || self.launcher.closing.get() => self.chore.cancel(context),
             ContainerPhase::Localizing => self.place_files(&record, context),
+            ContainerPhase::Pending | ContainerPhase::Running { .. } if !record.refits.is_empty() => {
+                self.refit(&record, record.refits[0].clone(), context);
+            }
             ContainerPhase::Pending if !record.prepared => return self.prepare(&record, context),
             ContainerPhase::Pending if request.attach.is_some_and(|ticket| !self.launcher.attachments.has(ticket)) => {}
             ContainerPhase::Pending => {
@@ -215,18 +219,42 @@ impl ContainerActor {
         ControlFlow::Break(())
     }
 
-    fn place_files(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
-        let (node, id) = (self.launcher.node.clone(), self.id.clone());
-        let placement = node.board.lock().entry(id.allocation).map(|entry| Placement {
-            user: entry.allocation.spec.user.clone(),
-            application: entry.allocation.application,
-            allocation: id.allocation,
-            container: Some(id.name.clone()),
-            directory: entry
-                .private_dir(record, &node.layout)
-                .unwrap_or_else(|| entry.allocation.work_dir(&node.layout)),
-            files: with_files(&entry.allocation.spec.files, &record.spec.request.files),
+    /// For its directory, with all the files that belong there.
+    fn placement(&self, record: &ContainerRecord) -> Option<Placement> {
+        let (state, layout) = (self.launcher.board.lock(), &self.launcher.layout);
+        let entry = state.entry(self.id.allocation)?;
+        let files = with_files(&entry.allocation.spec.files, &record.spec.request.files);
+        let shared = allocation::placement(&self.launcher, &entry.allocation, files);
+        // What a replacement put in the shared directory stays there when this container ends.
+        let container = (record.home != Some(Home::Shared)).then(|| self.id.name.clone());
+        let directory = entry.private_dir(record, layout).unwrap_or_else(|| shared.directory.clone());
+        Some(Placement { container, directory, ..shared })
+    }
+
+    fn refit(&mut self, record: &ContainerRecord, refit: Refit, context: &mut Context<Self>) {
+        let (node, id, whole) = (self.launcher.node.clone(), self.id.clone(), self.placement(record));
+        self.wait(record, Purpose::Refit(refit.clone()), context, || async move {
+            let (Refit::Swap(files) | Refit::Restore(files) | Refit::Discard(files)) = refit.clone();
+            let (placement, watcher, watched) = (Placement { files, ..whole? }, node.clone(), id.clone());
+            let progress = move |text| watcher.board.lock().set_detail(&watched, text);
+            // A crash must not leave the files of one spec with the record of another.
+            node.board.durable_at_last().await;
+            let done = match refit {
+                Refit::Swap(_) => node.files.replace(placement, progress).await,
+                Refit::Restore(_) => node.files.conclude(placement, Verdict::RollBack).await,
+                Refit::Discard(_) => node.files.conclude(placement, Verdict::Commit).await,
+            };
+            match (done, &refit) {
+                (Err(error), Refit::Swap(_)) => return Some(failed(Reason::FailedToStart, error.to_string())),
+                (Err(error), _) => tracing::warn!(container = %id, %error, "can't conclude a replacement of files"),
+                (Ok(()), _) => {}
+            }
+            Some(ContainerEvent::Refitted(refit))
         });
+    }
+
+    fn place_files(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
+        let (node, id, placement) = (self.launcher.node.clone(), self.id.clone(), self.placement(record));
         self.wait(record, Purpose::Files(Arc::as_ptr(&record.spec).addr()), context, || async move {
             let watcher = node.clone();
             let placed =

@@ -150,7 +150,7 @@ impl Delivery<'_> {
         }
         for (file, (staged, _)) in wanted.iter().zip(&ready) {
             if self.displaced == Displaced::Kept && staged.bench.status(&staged.name).is_ok() {
-                let shelve = || work::shelve(staged.bench, &staged.name, directory, self.placement, &file.target);
+                let shelve = || work::shelve(staged.bench, &staged.name, directory, &file.target);
                 as_user(&self.placement.user, shelve).map_err(|error| file.recipe.failure(Cause::from(error)))?;
             }
         }

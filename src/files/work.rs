@@ -17,7 +17,7 @@ use super::{
     turns,
 };
 use crate::{
-    model::{Name, User},
+    model::User,
     platform::{directory::Directory, rights::as_user},
 };
 
@@ -55,17 +55,15 @@ pub fn swap_in(from: &Directory, name: &OsStr, to: &Directory, new_name: &OsStr)
 }
 
 /// Where in the directory a replacement keeps what it displaced. There it outlives the daemon.
-fn shelf(placement: &Placement) -> OsString {
-    format!(".wharf-previous.{}", placement.container.as_ref().map_or("", Name::as_str)).into()
-}
+const SHELF: &str = ".wharf-previous";
 
 fn shelved_name(target: &Path) -> OsString {
     format!("{:032x}", xxh3_128(target.as_os_str().as_encoded_bytes())).into()
 }
 
 /// Keeps `name`, which was at `target`, unless an earlier try of the same replacement kept the original.
-pub fn shelve(from: &Directory, name: &OsStr, directory: &Directory, of: &Placement, target: &Path) -> io::Result<()> {
-    let (shelf, shelved) = (directory.enter_making(shelf(of).as_ref(), || ())?, shelved_name(target));
+pub fn shelve(from: &Directory, name: &OsStr, directory: &Directory, target: &Path) -> io::Result<()> {
+    let (shelf, shelved) = (directory.enter_making(SHELF.as_ref(), || ())?, shelved_name(target));
     if shelf.status(&shelved).is_ok() { Ok(()) } else { from.rename(name, &shelf, &shelved) }
 }
 
@@ -74,16 +72,16 @@ pub fn conclude(placement: &Placement, verdict: Verdict) -> Result<(), FileError
     let _turn = turns::take(&placement.directory);
     let conclude = |directory: Directory| {
         as_user(&placement.user, || {
-            let kept = directory.enter(shelf(placement))?;
-            for target in targets.iter().filter(|_| verdict == Verdict::RollBack) {
-                let (above, name) = split(target)?;
-                let shelved = shelved_name(target);
-                if kept.status(&shelved).is_ok() {
+            let kept = directory.enter(SHELF)?;
+            for target in &targets {
+                let ((above, name), shelved) = (split(target)?, shelved_name(target));
+                if verdict == Verdict::RollBack && kept.status(&shelved).is_ok() {
                     swap_in(&kept, &shelved, &directory.enter_making(above, || ())?, name)?;
-                    remove(&kept, &shelved)?;
                 }
+                remove(&kept, &shelved)?;
             }
-            remove(&directory, &shelf(placement))
+            // Another container that shares the directory may be on trial too.
+            if kept.names()?.is_empty() { directory.remove_empty(SHELF.as_ref()) } else { Ok(()) }
         })
     };
     unless_gone(Directory::open(&placement.directory).and_then(conclude))

@@ -13,7 +13,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllocationSpec, ContainerRecord, ContainerSpec, Receipt, Stop, Then};
+use super::{AllocationSpec, ContainerRecord, ContainerSpec, Home, Receipt, Stop, Then};
 use crate::model::{
     AllocationId, AllocationState, ApplicationId, Cause, ContainerId, Devices, Layout, Moment, Name, Now, OnPreempt,
     Outcome, Reason, Text, Timestamp, is_default,
@@ -281,14 +281,31 @@ impl Entry {
         !self.allocation.spec.reusable && self.allocation.outside.is_none() && self.containers.iter().all(lone)
     }
 
+    fn home(&self, container: &ContainerRecord) -> Home {
+        let (record, request) = (&self.allocation, &container.spec.request);
+        match container.home {
+            Some(home) => home,
+            None if record.outside.is_some() => Home::Shared,
+            None if !request.files.is_empty() => Home::Own,
+            None if request.cwd.is_some() && record.spec.files.is_empty() => Home::Given,
+            None => Home::Shared,
+        }
+    }
+
+    /// The homes of the containers that are settled in one, but do not say so yet.
+    pub fn unrecorded_homes(&self) -> Vec<(Name, Home)> {
+        let settled = self.containers.iter().filter(|record| record.prepared && record.home.is_none());
+        settled.map(|record| (record.name.clone(), self.home(record))).collect()
+    }
+
     /// The private directory that a container starts in, unless it starts in its `cwd`.
     pub fn private_dir(&self, container: &ContainerRecord, layout: &Layout) -> Option<PathBuf> {
-        let (record, request) = (&self.allocation, &container.spec.request);
-        if record.outside.is_none() && !request.files.is_empty() {
-            return Some(layout.container_work(&ContainerId { allocation: record.id, name: container.name.clone() }));
+        let allocation = self.allocation.id;
+        match self.home(container) {
+            Home::Given => None,
+            Home::Shared => Some(self.allocation.work_dir(layout)),
+            Home::Own => Some(layout.container_work(&ContainerId { allocation, name: container.name.clone() })),
         }
-        let names_files = !record.spec.files.is_empty() || record.outside.is_some();
-        (names_files || request.cwd.is_none()).then(|| record.work_dir(layout))
     }
 
     /// Whether its containers may start now.

@@ -13,8 +13,10 @@ use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerSpec, Receipt};
-use crate::model::{Cause, ContainerState, Moment, Name, Now, Outcome, Reason, Restart, RunId, Timestamp, is_default};
+use super::{ContainerSpec, Home, Receipt, Refit, Trial};
+use crate::model::{
+    Cause, ContainerState, FileSpec, Moment, Name, Now, Outcome, Reason, Restart, RunId, Timestamp, is_default,
+};
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
@@ -59,13 +61,6 @@ pub enum Then {
     Finish,
 }
 
-/// What a replacement keeps until it is committed.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Trial {
-    pub previous: Arc<ContainerSpec>,
-    pub commit_when_ready: bool,
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ContainerRecord {
     pub name: Name,
@@ -89,6 +84,12 @@ pub struct ContainerRecord {
     pub prepared: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub trial: Option<Trial>,
+    /// Set before a change of files could move it to another directory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub home: Option<Home>,
+    /// In order. It does not start until all are done.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub refits: Vec<Refit>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub started: Option<Now>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -123,8 +124,11 @@ pub enum ContainerEvent {
     /// Takes effect at the next start.
     Replace {
         spec: Arc<ContainerSpec>,
+        /// Those of the spec that are new.
+        files: Vec<FileSpec>,
         commit_when_ready: bool,
     },
+    Refitted(Refit),
     Commit,
     /// Takes effect at the next start.
     RollBack,
@@ -147,6 +151,8 @@ impl ContainerRecord {
             in_a_row: 0,
             prepared: false,
             trial: None,
+            home: None,
+            refits: Vec::new(),
             started: None,
             ended: None,
             previous: None,
@@ -223,7 +229,9 @@ impl ContainerRecord {
             (Phase::Starting | Phase::Stopping { .. }, Event::Ran(at)) => self.started = Some(at),
             (Phase::Running { ready, .. }, Event::Ready) => {
                 *ready = true;
-                self.trial.take_if(|trial| trial.commit_when_ready);
+                if self.trial.as_ref().is_some_and(|trial| trial.commit_when_ready) {
+                    self.commit();
+                }
             }
             (Phase::Backoff { .. }, Event::BackoffOver) => self.phase = Phase::Pending,
             (Phase::Finished(outcome), Event::Revive { counts }) => {
@@ -235,14 +243,9 @@ impl ContainerRecord {
             (Phase::Finished(_), _) => {}
             (_, Event::Ended { outcome, at }) => self.end(outcome, at),
             (_, Event::Stop(stop)) => self.stop(stop, now),
-            (_, Event::Replace { spec, commit_when_ready }) => {
-                let replaced = std::mem::replace(&mut self.spec, spec);
-                // A second replacement still rolls back to the last committed one.
-                let previous = self.trial.take().map_or(replaced, |trial| trial.previous);
-                self.trial = Some(Trial { previous, commit_when_ready });
-                self.prepared = false;
-            }
-            (_, Event::Commit) => self.trial = None,
+            (_, Event::Replace { spec, files, commit_when_ready }) => self.replace(spec, files, commit_when_ready),
+            (_, Event::Refitted(done)) if self.refits.first() == Some(&done) => _ = self.refits.remove(0),
+            (_, Event::Commit) => self.commit(),
             (_, Event::RollBack) => self.roll_back(),
             _ => {}
         }
@@ -253,13 +256,6 @@ impl ContainerRecord {
         self.phase = ContainerPhase::Running { pid, ready: false };
         if self.spec.request.readiness.is_none() {
             self.apply(ContainerEvent::Ready, at);
-        }
-    }
-
-    fn roll_back(&mut self) {
-        if let Some(trial) = self.trial.take() {
-            self.spec = trial.previous;
-            self.prepared = false;
         }
     }
 

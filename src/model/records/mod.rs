@@ -10,11 +10,13 @@ mod id_set;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use allocation::*;
 pub use application::*;
 pub use container::*;
 pub use id_set::*;
 pub use spec::*;
+pub use trial::*;
 
 pub const FORMAT: u32 = 1;

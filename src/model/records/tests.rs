@@ -64,8 +64,14 @@ fn a_failed_replacement_rolls_back_to_the_last_committed_spec() {
     let mut container = container(Restart::Never);
     for program in ["new", "newer"] {
         start(&mut container, at(0));
-        container
-            .apply(ContainerEvent::Replace { spec: spec(program, Restart::Never), commit_when_ready: false }, at(0));
+        container.apply(
+            ContainerEvent::Replace {
+                files: Vec::new(),
+                spec: spec(program, Restart::Never),
+                commit_when_ready: false,
+            },
+            at(0),
+        );
         container.apply(stop(Then::StartAgain), at(0));
         end(&mut container, Outcome::without_status(Reason::Stopped, "asked"), at(0));
     }
@@ -92,7 +98,11 @@ fn nothing_starts_after_a_final_stop_whatever_else_happens() {
                 4 => ContainerEvent::Started { pid: 9, at: now },
                 5 => ContainerEvent::Ended { outcome: Outcome::exited(random.i32(0..2)), at: now },
                 6 => ContainerEvent::BackoffOver,
-                7 => ContainerEvent::Replace { spec: spec("new", Restart::Always), commit_when_ready: random.bool() },
+                7 => ContainerEvent::Replace {
+                    files: Vec::new(),
+                    spec: spec("new", Restart::Always),
+                    commit_when_ready: random.bool(),
+                },
                 8 => ContainerEvent::RollBack,
                 9 => stop(Then::StartAgain),
                 10 => stop(Then::FollowPolicy),
