@@ -12,17 +12,19 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::OptionFuture;
 use nix::unistd::Uid;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::{
-    actors::{Exit, Runtime, StartError},
+    actors::{Exit, Node, Runtime, StartError},
     http::{self, Access},
     keeper::Zygote,
     model::{Layout, LogFormat, LogLevel, Settings},
     platform::machine,
+    yarn::node::{self as yarn, Door, NodeError},
 };
 
 /// A daemon that was just killed takes a moment to let go of its lock.
@@ -41,6 +43,8 @@ pub enum DaemonError {
     Io { action: String, source: io::Error },
     #[error(transparent)]
     Start(#[from] StartError),
+    #[error(transparent)]
+    Yarn(#[from] NodeError),
 }
 
 fn could_not(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> DaemonError {
@@ -48,7 +52,7 @@ fn could_not(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Daemon
 }
 
 /// Call it before any thread is started. It returns when the daemon has been told to exit.
-pub fn run(settings: Settings) -> Result<(), DaemonError> {
+pub fn run(settings: Settings, yarn: Option<yarn::Options>) -> Result<(), DaemonError> {
     // A daemon that has restarted itself would be called `exe`.
     _ = nix::sys::prctl::set_name(c"wharf");
     let zygote = Zygote::start().map_err(could_not("start the zygote"))?;
@@ -60,8 +64,9 @@ pub fn run(settings: Settings) -> Result<(), DaemonError> {
     // Bound before recovery, so that clients wait for it and are not refused.
     let tcp =
         tcp.map(|address| TcpListener::bind(address).map_err(could_not(format!("listen on {address}")))).transpose()?;
+    let door = yarn.map(|options| Door::prepare(&options, &settings)).transpose()?;
     let sockets = (listen(&layout.socket())?, listen(&layout.attach_socket())?);
-    let served = actix::System::new().block_on(serve(settings, zygote, sockets, tcp));
+    let served = actix::System::new().block_on(serve(settings, zygote, sockets, tcp, door));
     [layout.socket(), layout.attach_socket()].iter().for_each(|socket| _ = fs::remove_file(socket));
     served
 }
@@ -71,15 +76,23 @@ async fn serve(
     zygote: Zygote,
     (socket, attach): (UnixListener, UnixListener),
     tcp: Option<TcpListener>,
+    door: Option<Door>,
 ) -> Result<(), DaemonError> {
     let watch = |kind| signal(kind).map_err(could_not("watch for signals"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let attach = tokio::net::UnixListener::from_std(attach).map_err(could_not("listen for attached clients"))?;
     let address =
         tcp.as_ref().and_then(|listener| listener.local_addr().ok()).map(|address| format!("http://{address}"));
-    let runtime = Runtime::start(settings, zygote, attach, address).await?;
+    let runtime = Runtime::start(settings, zygote, attach, address, door.as_ref().map(Door::granter)).await?;
     let node = runtime.node();
     let access = Access::open(node.clone()).map_err(could_not(format!("use {}", node.layout.token().display())))?;
+    let door = match open_yarn(door, &node).await {
+        Ok(door) => door,
+        Err(error) => {
+            runtime.close(Exit::Signal).await;
+            return Err(error);
+        }
+    };
     let server = http::serve(node.clone(), access, socket, tcp).map_err(could_not("start the HTTP server"))?;
     let handle = server.handle();
     actix::spawn(server);
@@ -95,9 +108,19 @@ async fn serve(
         _ = terminate.recv() => Exit::Signal,
         _ = interrupt.recv() => Exit::Signal,
     };
+    let left = OptionFuture::from(door.map(|door| door.close(exit))).await;
     _ = tokio::time::timeout(LAST_REPLIES, handle.stop(true)).await;
     runtime.close(exit).await;
-    Ok(())
+    Ok(left.unwrap_or(Ok(()))?)
+}
+
+async fn open_yarn(door: Option<Door>, node: &Node) -> Result<Option<yarn::OpenDoor>, DaemonError> {
+    let Some(door) = door else {
+        yarn::end_abandoned(node);
+        return Ok(None);
+    };
+    let routes = http::outside_routes(node.clone()).map_err(could_not("look up the daemon's account"))?;
+    Ok(Some(door.open(node.clone(), routes).await?))
 }
 
 fn check_address(address: SocketAddr) -> Result<SocketAddr, DaemonError> {

@@ -9,7 +9,7 @@ use crate::{
         ContainerRequest, Cpu, Environment, Name, Refusal, Resources, User,
         records::{
             AllocationRecord, AllocationSpec, ApplicationRecord, ArrayPlan, ContainerRecord, ContainerSpec, Dependency,
-            Digest, Entry, Owner, Receipt, Target,
+            Digest, Entry, Outside, Owner, Receipt, Target,
         },
         validate,
     },
@@ -108,6 +108,29 @@ impl<'a> Admission<'a> {
         adjust(&mut allocation);
         let members = vec![Member::One(Entry { allocation, containers })];
         Ok(NewWork { group, members, environments: self.environments, receipt: None })
+    }
+
+    /// An allocation that was granted from outside. Its files follow the granter's rules, which the localizer checks.
+    pub fn granted(
+        self,
+        mut request: AllocationRequest,
+        outside: Outside,
+        token: Option<String>,
+    ) -> Result<NewWork, Refusal> {
+        let shared = std::mem::take(&mut request.files);
+        let own: Vec<_> = request.containers.iter_mut().map(|container| std::mem::take(&mut container.files)).collect();
+        let key = Digest::of_outside_id(&outside.id);
+        let mut work = self.allocation(request, |record| {
+            Arc::make_mut(&mut record.spec).files = shared;
+            (record.token, record.receipt) = (token, Some(Receipt { key, body: key }));
+            record.outside = Some(Box::new(outside));
+        })?;
+        if let [Member::One(entry)] = &mut work.members[..] {
+            for (container, files) in entry.containers.iter_mut().zip(own) {
+                Arc::make_mut(&mut container.spec).request.files = files;
+            }
+        }
+        Ok(work)
     }
 
     pub fn application(mut self, request: ApplicationRequest, receipt: Receipt) -> Result<NewWork, Refusal> {

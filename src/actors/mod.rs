@@ -31,5 +31,5 @@ mod timers;
 
 pub use admission::{Admission, Sender};
 pub use commands::{Command, ContainerCommand};
-pub use node::{Exit, Node, Report, Submitted};
+pub use node::{Exit, Granter, Node, Report, Submitted};
 pub use runtime::{Runtime, StartError};

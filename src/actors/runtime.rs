@@ -5,7 +5,7 @@ use std::{cell::Cell, io, rc::Rc, sync::Arc};
 use actix::Arbiter;
 
 use super::{
-    Exit, Node, Report, attachments,
+    Exit, Granter, Node, Report, attachments,
     board::{Board, BoardError},
     launcher::{Launcher, Listener},
     monitors,
@@ -45,7 +45,7 @@ pub enum StartError {
 pub struct Runtime(Rc<Launcher>);
 
 /// The node's size and rules, and the names of its GPUs.
-fn survey(settings: &Settings) -> (Policy, Vec<String>) {
+fn survey(settings: &Settings, granter: Option<&Granter>) -> (Policy, Vec<String>) {
     let (cpu, memory) = machine::capacity();
     let mut named: std::collections::BTreeMap<_, _> =
         settings.resources.iter().map(|(name, count)| (name.as_str().to_ascii_lowercase(), *count)).collect();
@@ -64,7 +64,7 @@ fn survey(settings: &Settings) -> (Policy, Vec<String>) {
         max_queue: settings.max_queue,
         user_cpu: settings.user_cpu,
         user_mem: settings.user_mem,
-        outside_share: None,
+        outside_share: granter.map(|granter| granter.share.clone()),
     };
     (policy, gpus)
 }
@@ -76,6 +76,7 @@ impl Runtime {
         zygote: Zygote,
         attach: tokio::net::UnixListener,
         http: Option<String>,
+        mut granter: Option<Granter>,
     ) -> Result<Self, StartError> {
         let layout = Layout(settings.state_dir.clone());
         let opened = Store::open(&layout.store())?;
@@ -92,11 +93,12 @@ impl Runtime {
             board.lock().warnings.push(warning);
         }
         let (files, boot) = (Files::open(&settings)?, clock::boot_id().map_err(StartError::Boot)?);
+        granter.iter_mut().for_each(|granter| files.use_hadoop_settings(std::mem::take(&mut granter.file_settings)));
         let listener = Rc::<Listener>::default();
         let keepers = Keepers::open(zygote, &settings, trust != Trust::Whole, listener.clone()).await?;
         let (isolation, enforcement, notes) = keepers.isolation();
         notes.iter().for_each(|note| tracing::debug!("{note}"));
-        let (policy, gpus) = survey(&settings);
+        let (policy, gpus) = survey(&settings, granter.as_ref());
         let report = Report { hostname: machine::hostname(), started_at: clock::wall(), http, isolation, enforcement };
         let (registry, faults, exit, stopping) = Default::default();
         let node = Node::from(Shared {
@@ -106,6 +108,7 @@ impl Runtime {
             files,
             policy,
             report,
+            granter,
             gpus,
             registry,
             faults,

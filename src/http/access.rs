@@ -59,6 +59,8 @@ pub struct Access {
     node: Node,
     /// The account that the daemon runs as.
     own: Account,
+    /// Admit only the tokens of allocations that were granted from outside.
+    outside_only: bool,
     /// Users' tokens by their digests, so that a look-up's timing tells nothing about them.
     tokens: Mutex<HashMap<Digest, Account>>,
     users: Mutex<HashMap<Account, (Arc<User>, Moment)>>,
@@ -70,13 +72,19 @@ impl Access {
         let own = users::current().map(|user| (user.uid, user.gid))?;
         let others = node.board.notes::<(Digest, Account)>(TOKEN_NOTES).map_err(io::Error::other)?;
         let tokens = Mutex::new(others.into_iter().map(|(_, token)| token).collect());
-        let access = Self { node, own, tokens, users: Mutex::default() };
+        let access = Self { node, own, outside_only: false, tokens, users: Mutex::default() };
         match std::fs::read_to_string(access.node.layout.token()) {
             Ok(token) if !token.trim().is_empty() => _ = access.tokens.lock().insert(digest(token.trim()), own),
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => _ = access.rotate(own)?,
         }
         Ok(access)
+    }
+
+    /// For a port that the cluster can reach. It knows no account, the daemon's included.
+    pub(super) fn for_outside_tokens(node: Node) -> io::Result<Self> {
+        let own = users::current().map(|user| (user.uid, user.gid))?;
+        Ok(Self { node, own, outside_only: true, tokens: Mutex::default(), users: Mutex::default() })
     }
 
     /// Gives the account a new token in place of any that it had.
@@ -122,7 +130,7 @@ impl Access {
         let sender = self.node.board.read(id, |entry, _| {
             let (spec, held) =
                 (&entry.allocation.spec, entry.allocation.token.as_ref()?.as_bytes().ct_eq(token.as_bytes()));
-            bool::from(held).then(|| Sender {
+            (bool::from(held) && (entry.allocation.outside.is_some() || !self.outside_only)).then(|| Sender {
                 owner: spec.owner.clone(),
                 user: spec.user.clone(),
                 admin: false,

@@ -13,12 +13,24 @@ mod routes;
 use std::{io, net::TcpListener, os::unix::net::UnixListener, time::Duration};
 
 pub use access::Access;
-use actix_web::{App, HttpServer, dev::Server, web::Data};
+use actix_web::{
+    App, HttpServer,
+    dev::Server,
+    web::{Data, ServiceConfig},
+};
 
 use crate::actors::Node;
 
 /// More would only contend for the board.
 const MOST_WORKERS: usize = 8;
+
+/// The routes that the holder of an outside allocation's token may use, for the granter's own server.
+pub fn outside_routes(node: Node) -> io::Result<impl Fn(&mut ServiceConfig) + Clone + Send + 'static> {
+    let (access, node) = (Data::new(Access::for_outside_tokens(node.clone())?), Data::new(node));
+    Ok(move |config: &mut ServiceConfig| {
+        config.app_data(node.clone()).app_data(access.clone()).configure(routes::one_allocation);
+    })
+}
 
 pub fn serve(node: Node, access: Access, socket: UnixListener, tcp: Option<TcpListener>) -> io::Result<Server> {
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4).min(MOST_WORKERS));

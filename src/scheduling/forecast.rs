@@ -9,10 +9,10 @@ use std::{
 use super::{
     Action, Decision,
     history::History,
-    limits::{Limit, Pool, signed},
+    limits::{Limit, Pool, Scope, signed},
     node::Node,
 };
-use crate::model::{AllocationId, Cpu, Moment};
+use crate::model::{AllocationId, Class, Cpu, Moment};
 
 /// Rows of each line that are played. Later ones are estimated from the pace of these.
 const ROWS: usize = 512;
@@ -37,6 +37,8 @@ pub(super) struct Forecast {
     newest: Option<AllocationId>,
     /// When nothing waits any more, and a CPU is free.
     clear: Option<Moment>,
+    /// Likewise for opportunistic work from outside, which always needs memory too.
+    outside_clear: Option<Moment>,
     /// Set if the play was cut short: how far it came, and how many tasks it had started.
     pace: Option<(Duration, u64)>,
     steps: u64,
@@ -52,6 +54,10 @@ impl Forecast {
     /// When a request for one CPU would start, behind `tasks` others.
     pub fn start_of_newcomer(&self, tasks: u64) -> Option<Moment> {
         self.clear.or_else(|| self.at_pace(tasks))
+    }
+
+    pub fn start_of_outsider(&self, tasks: u64) -> Option<Moment> {
+        self.outside_clear.or_else(|| self.at_pace(tasks))
     }
 
     fn at_pace(&self, ahead: u64) -> Option<Moment> {
@@ -102,7 +108,11 @@ impl Forecast {
             if forecast.clear.is_none() && is_clear(&node) {
                 forecast.clear = Some(at);
             }
-            let finished = forecast.clear.is_some() && node.queue.rows() == 0 && node.promised.is_empty();
+            if forecast.outside_clear.is_none() && is_clear_outside(&node) {
+                forecast.outside_clear = Some(at);
+            }
+            let cleared = forecast.clear.is_some() && forecast.outside_clear.is_some();
+            let finished = cleared && node.queue.rows() == 0 && node.promised.is_empty();
             let Some(&Reverse((next, _))) = ends.peek().filter(|_| !finished) else { break };
             at = next;
             while let Some(&Reverse((_, id))) = ends.peek().filter(|end| end.0.0 == at) {
@@ -117,11 +127,20 @@ impl Forecast {
 
 /// Whether a request for one CPU would start at once, in whichever class.
 fn is_clear(node: &Node) -> bool {
+    Pool::ALL.into_iter().all(|pool| has_cpu_free(node, pool))
+}
+
+fn has_cpu_free(node: &Node, pool: Pool) -> bool {
     let policy = &node.ledger.policy;
-    Pool::ALL.into_iter().all(|pool| {
-        let wanted = signed(Cpu::ONE.0).min(policy.bound(Limit::Cpu(pool.scope(policy))));
-        node.cpu_room(pool) >= wanted && node.head(pool).is_none()
-    })
+    let wanted = signed(Cpu::ONE.0).min(policy.bound(Limit::Cpu(pool.scope(policy))));
+    node.cpu_room(pool) >= wanted && node.head(pool).is_none()
+}
+
+fn is_clear_outside(node: &Node) -> bool {
+    let pool = Pool { class: Class::Opportunistic, outside: true };
+    let has_memory = |scope| node.ledger.room(Limit::Memory(scope), pool.class) > 0;
+    node.ledger.policy.outside_share.is_none()
+        || has_cpu_free(node, pool) && has_memory(Scope::Outside) && has_memory(Scope::Node)
 }
 
 #[derive(Default)]

@@ -202,7 +202,7 @@ impl Scheduler {
         }
     }
 
-    /// While there is a reason, nothing is granted, and that is why everything waits.
+    /// While there is a reason, nothing local is granted, and that is why it waits. Outside work goes on.
     pub fn set_closed(&mut self, reason: Option<String>) {
         self.change().closed = reason;
     }
@@ -241,6 +241,13 @@ impl Scheduler {
             length,
             estimated_wait_seconds: self.estimate(now, |forecast| forecast.start_of_newcomer(length)),
         }
+    }
+
+    /// The seconds that a small opportunistic request from outside would wait at the back of its line.
+    pub fn outside_wait(&mut self, now: Moment) -> Option<f64> {
+        let ahead = self.node.queue.tasks() + self.node.promised.len() as u64;
+        let wait = self.forecaster.get(&self.node, &self.history, now).start_of_outsider(ahead)?.since(now);
+        Some(wait.as_millis() as f64 / 1e3)
     }
 
     fn estimate(&mut self, now: Moment, start: impl FnOnce(&forecast::Forecast) -> Option<Moment>) -> Option<f64> {

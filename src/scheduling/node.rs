@@ -60,24 +60,25 @@ impl Node {
 
     pub fn decide(&mut self, now: Moment) -> Vec<Decision> {
         let mut decisions = Vec::new();
-        let open = self.closed.is_none();
-        if open {
-            self.admit(Class::Guaranteed, now, &mut decisions);
-        }
+        self.admit(Class::Guaranteed, now, &mut decisions);
         self.preempt(now, &mut decisions);
-        if open {
-            self.keep_promises(now, &mut decisions);
-        }
+        self.keep_promises(now, &mut decisions);
         // Paused work goes on while the node drains, or the drain would never end.
-        if self.resume(&mut decisions) && open && !self.memory_is_short {
+        if self.resume(&mut decisions) && !self.memory_is_short {
             self.admit(Class::Opportunistic, now, &mut decisions);
         }
         decisions
     }
 
+    /// Why work is not granted just now. What was granted outside is not this node's to hold back.
+    pub fn closed_to(&self, outside: bool) -> Option<&String> {
+        self.closed.as_ref().filter(|_| !outside)
+    }
+
     fn admit(&mut self, class: Class, now: Moment, decisions: &mut Vec<Decision>) {
         for pool in Pool::ALL.into_iter().filter(|pool| pool.class == class) {
-            while let Some((row, in_turn)) = self.next(pool, now)
+            while self.closed_to(pool.outside).is_none()
+                && let Some((row, in_turn)) = self.next(pool, now)
                 && let Some((id, ask)) = self.queue.take(row)
             {
                 // Backfill keeps its user's turn, which may be for the head.
@@ -111,8 +112,10 @@ impl Node {
             }
         }
         promised.retain(|&id| {
-            let claims = &self.ledger.grants()[&id].ask.claims;
-            if claims.iter().any(|(limit, amount)| free.get(limit).is_some_and(|free| free < amount)) {
+            let Ask { claims, demand, .. } = &*self.ledger.grants()[&id].ask;
+            if self.closed_to(demand.outside).is_some()
+                || claims.iter().any(|(limit, amount)| free.get(limit).is_some_and(|free| free < amount))
+            {
                 return true;
             }
             for (limit, amount) in claims {

@@ -87,7 +87,9 @@ pub(super) fn no_room_to_grow(limit: Limit, demand: &Demand, more: i64, room: i6
 pub(super) fn waiting(node: &Node, row: AllocationId) -> Option<String> {
     let promised = node.promised_to(row).next().is_some();
     let queued = node.queue.row(row);
-    if let Some(reason) = node.closed.as_ref().filter(|_| promised || queued.is_some()) {
+    if let Some(reason) =
+        node.closed_to(queued.is_some_and(|row| row.ask.demand.outside)).filter(|_| promised || queued.is_some())
+    {
         return Some(reason.clone());
     }
     if promised {

@@ -5,4 +5,6 @@ pub mod cluster;
 mod compare;
 mod data;
 
+mod extensions;
 mod jobs;
+mod recovery;

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     files::Files,
-    model::{Code, Enforcement, Isolation, Layout, Refusal, Settings, Timestamp},
+    model::{Code, Enforcement, Isolation, Layout, Refusal, Resources, Settings, Timestamp},
     scheduling::Policy,
 };
 
@@ -34,6 +34,7 @@ pub struct Shared {
     pub files: Files,
     pub policy: Policy,
     pub report: Report,
+    pub granter: Option<Granter>,
     /// What each `gpu` unit is called in `CUDA_VISIBLE_DEVICES`.
     pub(super) gpus: Vec<String>,
     pub(super) registry: Arc<Registry>,
@@ -41,6 +42,17 @@ pub struct Shared {
     pub(super) exit: watch::Sender<Option<Exit>>,
     /// `shutdown --stop-all` is waiting for the work to end.
     pub(super) stopping: std::sync::atomic::AtomicBool,
+}
+
+/// What the node sets aside for work that is granted from outside.
+pub struct Granter {
+    pub share: Resources,
+    /// The account that its work runs as.
+    pub uid: u32,
+    /// Whether the node takes other work too.
+    pub local_work: bool,
+    /// Hadoop's settings, for files on its file systems.
+    pub file_settings: std::collections::HashMap<String, String>,
 }
 
 /// What does not change while the daemon runs.

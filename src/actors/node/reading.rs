@@ -119,6 +119,11 @@ impl Node {
         self.ask_queue(queue::ListQueue { limit, uid }).await
     }
 
+    /// The seconds that new opportunistic work from outside would wait, if there is a basis.
+    pub async fn outside_wait(&self) -> Result<Option<f64>, Refusal> {
+        self.ask_queue(queue::OutsideWait).await
+    }
+
     pub fn actors(&self) -> Vec<ActorStatus> {
         self.registry.statuses()
     }

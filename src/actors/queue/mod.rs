@@ -11,7 +11,7 @@ use std::{collections::HashMap, rc::Rc, sync::Arc};
 
 use actix::{Context, Handler, Message};
 pub use groups::{Retry, StopApplication, Sweep};
-pub use reports::{Explain, ListQueue, Load, MeasureLoad, MemoryShort, Observed, SampleTargets};
+pub use reports::{Explain, ListQueue, Load, MeasureLoad, MemoryShort, Observed, OutsideWait, SampleTargets};
 pub use resize::Resize;
 pub use submit::{Accepted, Submit};
 

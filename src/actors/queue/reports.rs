@@ -25,6 +25,11 @@ handle!(ListQueue => list -> model::Queue);
 pub struct MeasureLoad;
 handle!(MeasureLoad => load -> Load);
 
+/// The seconds that new opportunistic work from outside would wait.
+#[derive(Clone)]
+pub struct OutsideWait;
+handle!(OutsideWait => outside_wait -> Option<f64>);
+
 pub struct Load {
     pub guaranteed: ClassLoad,
     pub opportunistic: ClassLoad,
@@ -61,6 +66,10 @@ impl Queue {
         let tasks = |row: &AllocationId| state.array(*row).map_or(1, |array| array.progress.waiting.count());
         summary.length += self.held_back.keys().map(tasks).sum::<u64>();
         summary
+    }
+
+    fn outside_wait(&mut self, _: OutsideWait, _: &mut Context<Self>) -> Option<f64> {
+        self.scheduler.outside_wait(clock::moment())
     }
 
     fn list(&mut self, ListQueue { limit, uid }: ListQueue, _: &mut Context<Self>) -> model::Queue {

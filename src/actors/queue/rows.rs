@@ -30,6 +30,8 @@ pub struct HeldBack {
 pub fn demand(entry: &Entry) -> Arc<Demand> {
     let spec = &entry.allocation.spec;
     let command = entry.containers.first().map(|record| &record.spec.request.command);
+    // Outside work all runs the same launch script, so its application tells more.
+    let granter_group = entry.allocation.outside.is_some().then_some(entry.allocation.application);
     Arc::new(Demand {
         user: spec.owner.uid,
         class: spec.class,
@@ -42,7 +44,7 @@ pub fn demand(entry: &Entry) -> Arc<Demand> {
         constraints: spec.constraints.clone(),
         expect: spec.expect.map(|span| span.0),
         time_limit: spec.time_limit.map(|span| span.0),
-        shape: BuildHasherDefault::<DefaultHasher>::new().hash_one(command),
+        shape: BuildHasherDefault::<DefaultHasher>::new().hash_one((command, granter_group)),
         at_once: spec.at_once,
     })
 }

@@ -119,6 +119,11 @@ impl Queue {
         if outside {
             return Ok(());
         }
+        if self.launcher.granter.as_ref().is_some_and(|granter| !granter.local_work) {
+            let why = "YARN's work runs as this daemon's own account, and could reach local work: \
+                       run the daemon as root, or with --yarn-local-work";
+            return Err(Refusal::new(Code::Forbidden, why));
+        }
         self.launcher.closed().map_or(Ok(()), Err)?;
         self.scheduler.has_room(self.held_back.len() + members.len())
     }

@@ -14,7 +14,10 @@ use super::{
     Error, Result,
     options::{named_count, one_of},
 };
-use crate::model::{Cpu, Isolation, LogFormat, Name, Overcommit, Settings, Size, Span};
+use crate::{
+    model::{Cpu, Isolation, LogFormat, Name, Overcommit, Settings, Size, Span},
+    yarn::{conf::Override, node::Options},
+};
 
 /// The exit status of a daemon whose state directory is in use by another.
 const ALREADY_RUNNING: u8 = 3;
@@ -25,6 +28,7 @@ Flags beat WHARF_* variables, which beat the config file. SIGTERM ends the daemo
 Examples:
   wharf daemon --state-dir /tmp/wharf --listen 127.0.0.1:7842
   wharf daemon --cpu 6 --mem 24G --resource licence=2 --set log_size=1G
+  wharf daemon --yarn -Dyarn.nodemanager.resource.memory-mb=16384
   wharf daemon --config config.toml --check";
 
 // Which daemon is meant.
@@ -76,6 +80,18 @@ pub struct Daemon {
     /// Any other setting of the config file
     #[arg(long = "set", value_name = "KEY=VALUE")]
     others: Vec<String>,
+    /// Also serve as this machine's NodeManager, on the configuration in HADOOP_CONF_DIR
+    #[arg(long)]
+    yarn: bool,
+    /// The account that a root daemon runs YARN's work as [default: nobody]
+    #[arg(long, value_name = "USER", requires = "yarn")]
+    yarn_user: Option<String>,
+    /// Take local work even though the daemon is not root, so that YARN's work can reach it
+    #[arg(long, requires = "yarn")]
+    yarn_local_work: bool,
+    /// Override a setting in Hadoop's files
+    #[arg(short = 'D', value_name = "KEY=VALUE", requires = "yarn")]
+    hadoop: Vec<Override>,
     /// Print the settings that it would run with, and exit
     #[arg(long)]
     check: bool,
@@ -83,14 +99,16 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn execute(self) -> Result<u8> {
-        let check = self.check;
+        let (check, local_work) = (self.check, self.yarn_local_work);
+        let yarn =
+            self.yarn.then(|| Options { user: self.yarn_user.clone(), local_work, overrides: self.hadoop.clone() });
         let settings = self.settings()?;
         if check {
             let text =
                 toml::to_string(&settings).map_err(|why| Error::Usage(format!("can't print the settings: {why}")))?;
             return super::output::write(crate::model::Stream::Stdout, text.as_bytes()).map(|()| 0);
         }
-        serve(settings)
+        serve(settings, yarn)
     }
 
     fn settings(self) -> Result<Settings> {
@@ -109,8 +127,8 @@ impl Daemon {
     }
 }
 
-fn serve(settings: Settings) -> Result<u8> {
-    let Err(error) = crate::daemon::run(settings) else { return Ok(0) };
+fn serve(settings: Settings, yarn: Option<Options>) -> Result<u8> {
+    let Err(error) = crate::daemon::run(settings, yarn) else { return Ok(0) };
     super::output::note(super::error::explain(&error));
     Ok(if matches!(error, crate::daemon::DaemonError::AlreadyRunning(_)) { ALREADY_RUNNING } else { 1 })
 }

@@ -196,6 +196,16 @@ fn yarn_has_its_share_and_never_waits_for_cpu() {
 }
 
 #[test]
+fn a_closed_node_still_starts_what_was_granted_outside() {
+    let share = policy(1.0, 1_024).capacity;
+    let mut bench = Bench::new(Policy { outside_share: Some(share), ..policy(2.0, 2_048) });
+    bench.scheduler.set_closed(Some("unhealthy".into()));
+    bench.submit(guaranteed(1.0, 512));
+    let outside = bench.submit(Demand { outside: true, ..guaranteed(1.0, 512) });
+    assert_eq!(bench.granted(), [outside]);
+}
+
+#[test]
 fn a_closed_node_grants_nothing_and_says_why() {
     let mut bench = Bench::new(policy(1.0, 0));
     bench.scheduler.set_closed(Some("draining".into()));

@@ -81,8 +81,8 @@ impl Checks {
         Ok(Self { scripts, disks, checked_ms: Mutex::new(now_ms()), ..Self::default() })
     }
 
-    /// Runs each check now, and then at its interval.
-    pub fn start(self: &Arc<Self>) {
+    /// Runs each check now, and then at its interval. `avoid` hears which directories are bad.
+    pub fn start(self: &Arc<Self>, avoid: impl Fn(Vec<PathBuf>) + Send + 'static) {
         for index in 0..self.scripts.len() {
             let this = self.clone();
             tokio::spawn(async move {
@@ -97,7 +97,9 @@ impl Checks {
         tokio::spawn(async move {
             loop {
                 let each = disks.clone();
-                this.record("disks", spawn_blocking(move || each.problem()).await.unwrap_or_default());
+                let (bad, problem) = spawn_blocking(move || each.survey()).await.unwrap_or_default();
+                avoid(bad);
+                this.record("disks", problem);
                 sleep(disks.interval).await;
             }
         });
@@ -135,14 +137,26 @@ impl Script {
 }
 
 impl Disks {
-    fn problem(&self) -> Option<String> {
-        self.groups.iter().find_map(|(setting, dirs)| {
-            let fault = |dir: &PathBuf| self.check(dir).err().map(|why| format!("{}: {why}", dir.display()));
-            let bad: Vec<_> = dirs.iter().filter_map(fault).collect();
-            let good = dirs.len() - bad.len();
-            (good == 0 || (good as f64) < self.min_good * dirs.len() as f64)
-                .then(|| format!("{} of {} {setting} are bad: {}", bad.len(), dirs.len(), bad.join(", ")))
-        })
+    /// The bad directories, and the problem if too few good ones are left.
+    fn survey(&self) -> (Vec<PathBuf>, Option<String>) {
+        let (mut bad, mut problem) = (Vec::new(), None);
+        for (setting, dirs) in &self.groups {
+            let mut faults = Vec::new();
+            for (dir, why) in dirs.iter().filter_map(|dir| Some((dir, self.check(dir).err()?))) {
+                faults.push(format!("{}: {why}", dir.display()));
+                bad.push(dir.clone());
+            }
+            let good = dirs.len() - faults.len();
+            if good == 0 || (good as f64) < self.min_good * dirs.len() as f64 {
+                problem.get_or_insert(format!(
+                    "{} of {} {setting} are bad: {}",
+                    faults.len(),
+                    dirs.len(),
+                    faults.join(", ")
+                ));
+            }
+        }
+        (bad, problem)
     }
 
     fn check(&self, dir: &Path) -> io::Result<()> {
@@ -185,7 +199,7 @@ mod tests {
             let any_use = (format!("{prefix}.max-disk-utilization-per-disk-percentage"), "100");
             let conf = Conf::of([any_use, (format!("{prefix}.{key}"), value)]);
             let checks = Checks::read(&conf, &[good.clone(), gone.clone()], std::slice::from_ref(&good));
-            checks.unwrap().disks.unwrap().problem()
+            checks.unwrap().disks.unwrap().survey().1
         };
         assert_eq!(problem("min-healthy-disks", "0.5"), None);
         assert!(problem("min-healthy-disks", "0.6").unwrap().starts_with("1 of 2 local-dirs are bad"));

@@ -31,6 +31,8 @@ pub struct NodeSettings {
     pub algorithm: Algorithm,
     pub resource_managers: Vec<Address>,
     pub retry_interval: Duration,
+    /// After this long without an answer, the node gives YARN's work up.
+    pub max_silence: Option<Duration>,
     /// After this long without a heartbeat the ResourceManager gives the node's work up.
     pub expiry: Duration,
     pub share: Resource,
@@ -39,7 +41,6 @@ pub struct NodeSettings {
     pub physical: Resource,
     pub labels: Option<NodeLabels>,
     pub attributes: Vec<NodeAttribute>,
-    pub transient: bool,
     pub max_queue: usize,
     pub limit_memory: bool,
     pub stop_grace: Duration,
@@ -75,6 +76,9 @@ impl NodeSettings {
             algorithm: conf.number("hadoop.security.secret-manager.key-generator.algorithm")?,
             resource_managers: conf.resource_managers(Service::Nodes)?,
             retry_interval: conf.millis("yarn.resourcemanager.connect.retry-interval.ms")?,
+            max_silence: u64::try_from(conf.number::<i64>("yarn.resourcemanager.connect.max-wait.ms")?)
+                .ok()
+                .map(Duration::from_millis),
             expiry: conf.millis("yarn.nm.liveness-monitor.expiry-interval-ms")?,
             share: share(conf, physical)?,
             minimum: Resource {
@@ -84,7 +88,6 @@ impl NodeSettings {
             physical,
             labels: partition.map(|label| NodeLabels { labels: label.into_iter().collect() }),
             attributes: attributes(conf, transient)?,
-            transient,
             max_queue: conf.number::<i32>("yarn.nodemanager.opportunistic-containers-max-queue-length")?.max(0)
                 as usize,
             limit_memory: conf.flag("yarn.nodemanager.pmem-check-enabled")?,
@@ -121,18 +124,21 @@ fn share(conf: &Conf, physical: Resource) -> Result<Resource, ConfError> {
     })
 }
 
-/// `transient` is always sent, since the ResourceManager keeps a host's old attributes when it gets none.
-fn attributes(conf: &Conf, transient: bool) -> Result<Vec<NodeAttribute>, ConfError> {
-    let attribute = |name: &str, value: &str| NodeAttribute {
+pub fn attribute(name: &str, value: &str) -> NodeAttribute {
+    NodeAttribute {
         key: AttributeKey { prefix: "nm.yarn.io".into(), name: name.into() },
         kind: AttributeType::String.into(),
         value: value.into(),
-    };
+    }
+}
+
+/// `transient` is always sent, since the ResourceManager keeps a host's old attributes when it gets none.
+fn attributes(conf: &Conf, transient: bool) -> Result<Vec<NodeAttribute>, ConfError> {
     let mut attributes = vec![attribute("transient", &transient.to_string())];
     let configured = conf.get("yarn.nodemanager.node-attributes.provider").and_then(|_| conf.get(ATTRIBUTES));
     for item in configured.iter().flat_map(|list| list.split(':')) {
         match item.split(',').map(str::trim).collect::<Vec<_>>()[..] {
-            ["transient", ..] => return Err(conf.refuse(ATTRIBUTES, "set transient with --transient")),
+            ["transient" | "draining", ..] => return Err(conf.refuse(ATTRIBUTES, "Wharf sets transient and draining")),
             [name, "STRING", value] => attributes.push(attribute(name, value)),
             _ => return Err(conf.refuse(ATTRIBUTES, "write NAME,STRING,VALUE, with `:` between attributes")),
         }

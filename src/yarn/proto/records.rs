@@ -14,8 +14,6 @@ pub mod exit {
     pub const BY_RESOURCE_MANAGER: i32 = -106;
     pub const APPLICATION_FINISHED: i32 = -107;
     pub const BY_NODE_SCHEDULER: i32 = -108;
-    /// The process is gone and its own status is not known.
-    pub const LOST: i32 = 154;
 }
 
 enumerations! {

@@ -24,7 +24,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(20);
 const IDLE_TIME: Duration = Duration::from_secs(300);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-pub trait Protocol: Passwords + Send + Sync + 'static {
+pub trait Protocol: Passwords + 'static {
     const NAME: &'static str;
 
     /// Both the request and the reply have their length before them.
@@ -33,17 +33,17 @@ pub trait Protocol: Passwords + Send + Sync + 'static {
         caller: Self::Caller,
         method: &str,
         request: Bytes,
-    ) -> impl Future<Output = Result<Vec<u8>, Exception>> + Send;
+    ) -> impl Future<Output = Result<Vec<u8>, Exception>>;
 }
 
-/// Serves for ever. A frame longer than `max_frame` ends its connection.
+/// Serves for ever, in local tasks. A frame longer than `max_frame` ends its connection.
 pub async fn serve<P: Protocol>(listener: TcpListener, protocol: Arc<P>, max_frame: usize) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((stream, peer)) => {
                 let conversation = converse(stream, protocol.clone(), max_frame);
-                tokio::spawn(async move {
+                tokio::task::spawn_local(async move {
                     match conversation.await {
                         Ok(None) => {}
                         Ok(Some(why)) => tracing::warn!(%peer, "refused a YARN client: {why}"),
@@ -79,7 +79,7 @@ async fn converse<P: Protocol>(stream: TcpStream, protocol: Arc<P>, max_frame: u
                 let place = calls.clone().acquire_owned().await;
                 let (protocol, writer) = (protocol.clone(), writer.clone());
                 // A task of its own, so that a client that leaves can't stop a call halfway.
-                tokio::spawn(async move {
+                tokio::task::spawn_local(async move {
                     let result = if call.protocol == P::NAME {
                         protocol.call(caller, &call.method, call.body.clone()).await
                     } else {

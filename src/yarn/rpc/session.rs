@@ -27,7 +27,7 @@ const NO_CALL: i32 = -1;
 
 /// Knows the password of each token that is valid here.
 pub trait Passwords {
-    type Caller: Clone + Send + 'static;
+    type Caller: Clone + 'static;
 
     /// Who would hold the token with this identifier, and its password.
     fn password(&self, identifier: &[u8]) -> Result<(Self::Caller, Vec<u8>), Exception>;

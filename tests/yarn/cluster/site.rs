@@ -10,6 +10,7 @@ pub const HDFS: &str = "hdfs://localhost:8020";
 
 const LOG4J: &str = "\
 log4j.rootLogger=INFO,stderr
+log4j.logger.org.apache.hadoop.yarn.server.resourcemanager.scheduler.distributed.NodeQueueLoadMonitor=DEBUG
 log4j.appender.stderr=org.apache.log4j.ConsoleAppender
 log4j.appender.stderr.target=System.err
 log4j.appender.stderr.layout=org.apache.log4j.PatternLayout

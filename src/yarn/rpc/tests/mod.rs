@@ -63,7 +63,7 @@ impl Echo {
     async fn listen() -> SocketAddr {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, Arc::new(Self::new()), MAX_FRAME));
+        tokio::task::spawn_local(serve(listener, Arc::new(Self::new()), MAX_FRAME));
         address
     }
 }
@@ -103,7 +103,7 @@ async fn echo(client: &Client, bytes: usize) -> Result<TextEntry, RpcError> {
     client.call("echo", &TextEntry { key: String::new(), value: "x".repeat(bytes) }).await
 }
 
-#[tokio::test]
+#[actix_web::test]
 async fn a_holder_of_a_token_is_served_and_a_failed_call_keeps_the_connection() {
     let client = client(&[Echo::listen().await], Some(genuine()));
     let error = client.call::<TextEntry>("other", &TextEntry::default()).await.unwrap_err();
@@ -112,16 +112,16 @@ async fn a_holder_of_a_token_is_served_and_a_failed_call_keeps_the_connection() 
     assert_eq!((reply.key.as_str(), reply.value.len()), ("ann", 100_000));
 }
 
-#[tokio::test]
+#[actix_web::test]
 async fn the_client_moves_on_from_an_address_that_does_not_answer() {
     let dead = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let dead_address = dead.local_addr().unwrap();
-    tokio::spawn(async move { while dead.accept().await.is_ok() {} });
+    tokio::task::spawn_local(async move { while dead.accept().await.is_ok() {} });
     assert!(matches!(echo(&client(&[dead_address], Some(genuine())), 1).await, Err(RpcError::Unreachable { .. })));
     assert_eq!(echo(&client(&[dead_address, Echo::listen().await], Some(genuine())), 1).await.unwrap().value, "x");
 }
 
-#[tokio::test]
+#[actix_web::test]
 async fn a_forged_token_or_one_for_another_node_is_refused() {
     let (address, caller) = (Echo::listen().await, Echo::new().caller());
     let elsewhere = NodeTokenIdentifier { node: NodeId { host: "there".into(), port: 1 }, ..caller.clone() };
@@ -135,7 +135,7 @@ async fn a_forged_token_or_one_for_another_node_is_refused() {
     }
 }
 
-#[tokio::test]
+#[actix_web::test]
 async fn bad_openings_are_told_why_and_silent_clients_hold_nobody_up() {
     let address = Echo::listen().await;
     let _silent = TcpStream::connect(address).await.unwrap();

@@ -1,0 +1,213 @@
+//! What a Wharf node gives any framework: grants with no process, reusable ones, and an honest queue.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Instant,
+};
+
+use serde_json::{Value, json};
+
+use crate::cluster::{self, Cluster, Container, Kind, Master, Node, Options, http, wait_for, wait_until};
+
+const TOKEN: &str = "first-0123456789abcdef0123456789abcdef";
+const OTHER_TOKEN: &str = "other-0123456789abcdef0123456789abcdef";
+
+fn show(cluster: &Cluster, node: &Node, container: &Container) -> Value {
+    let shown = cluster.spawn("show", &mut node.wharf(&["show", &container.id, "--json"])).succeed();
+    serde_json::from_str(&shown.stdout).unwrap()
+}
+
+fn reusable(master: &mut Master, node: &Node, token: &str, commands: &[&str]) -> Container {
+    let container = master.grants(node, 1, 128).remove(0);
+    master.on(&container, "start", json!({"commands": commands, "env": {"WHARF_ALLOCATION_TOKEN": token}})).unwrap();
+    container
+}
+
+/// A call at the address that the ResourceManager gave the master.
+fn api(container: &Container, token: &str, method: &str, path: &str, body: &Value) -> (u16, String) {
+    let request = ureq::http::Request::builder().method(method).uri(format!("http://{}{path}", container.http));
+    let request = request.header("Authorization", format!("Bearer {token}")).header("Content-Type", "application/json");
+    let mut reply =
+        http().run(request.body(if body.is_null() { String::new() } else { body.to_string() }).unwrap()).unwrap();
+    (reply.status().as_u16(), reply.body_mut().read_to_string().unwrap())
+}
+
+fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn a_launch_with_no_commands_holds_resources_with_no_process() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let container = master.grants(&node, 1, 1024).remove(0);
+        master.on(&container, "start", json!({})).unwrap();
+        master.reach(&container, "RUNNING");
+        let shown = show(cluster, &node, &container);
+        assert_eq!((&shown["state"], &shown["resources"]["memory_bytes"]), (&json!("active"), &json!(1 << 30)));
+        assert_eq!(
+            (&shown["containers"][0]["state"], &shown["containers"][0]["pid"]),
+            (&json!("running"), &Value::Null)
+        );
+        assert_eq!(node.report()["usedMemoryMB"], 1024);
+
+        master.on(&container, "stop", json!({})).unwrap();
+        assert_eq!(master.completed(&container)["exit"], -105);
+        wait_until("the memory to be free", || node.report()["usedMemoryMB"] == 0);
+    });
+}
+
+#[test]
+fn a_hundred_commands_run_in_one_allocation_and_its_token_reaches_nothing_else() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let own = reusable(&mut master, &node, TOKEN, &["env >env; cp env <LOG_DIR>; echo first >count"]);
+        let other = reusable(&mut master, &node, OTHER_TOKEN, &[]);
+        let base = format!("/v1/allocations/{}", own.id);
+        assert_eq!(api(&own, TOKEN, "GET", &format!("{base}/containers/main?wait=finished"), &Value::Null).0, 200);
+        for number in 0..100 {
+            let command = format!("echo {number} >>count; wc -l <count; exit {number}");
+            let request = json!({"name": format!("task{number}"), "command": ["sh", "-c", command]});
+            let (status, body) = api(&own, TOKEN, "POST", &format!("{base}/containers?wait=finished"), &request);
+            assert_eq!(status, 201, "{body}");
+            assert_eq!(serde_json::from_str::<Value>(&body).unwrap()["outcome"]["exit_code"], number);
+        }
+        assert_eq!(
+            api(&own, TOKEN, "GET", &format!("{base}/containers/task99/logs"), &Value::Null),
+            (200, "101\n".into())
+        );
+        assert_eq!(master.status(&own)["sub_state"], "RUNNING");
+
+        let run = json!({"command": ["true"]});
+        for (token, method, path, body) in [
+            (TOKEN, "GET", format!("/v1/allocations/{}", other.id), &Value::Null),
+            (TOKEN, "POST", format!("/v1/allocations/{}/containers", other.id), &run),
+            (OTHER_TOKEN, "DELETE", base.clone(), &Value::Null),
+            ("", "GET", base.clone(), &Value::Null),
+            (TOKEN, "PATCH", base.clone(), &json!({"resources": {"memory": "1G"}})),
+            (TOKEN, "POST", "/v1/allocations".into(), &json!({"containers": [run]})),
+            (TOKEN, "GET", "/v1/allocations".into(), &Value::Null),
+            (TOKEN, "GET", "/v1/node".into(), &Value::Null),
+        ] {
+            let (status, answer) = api(&own, token, method, &path, body);
+            assert!([401, 403, 404, 405].contains(&status), "{method} {path}: {status} {answer}");
+        }
+        let short = master.grants(&node, 1, 64).remove(0);
+        let refusal = master.on(&short, "start", json!({"env": {"WHARF_ALLOCATION_TOKEN": "short"}})).unwrap_err();
+        assert!(refusal.message.contains("32"), "{refusal:?}");
+
+        let mut logs = files_under(&node.root.join("logs"));
+        assert!(
+            logs.iter().any(|log| log.ends_with("launch_container.sh")) && logs.iter().any(|log| log.ends_with("env"))
+        );
+        logs.extend(files_under(&node.root.join("local")).into_iter().chain([node.root.join("daemon.err")]));
+        for log in logs.into_iter().chain(files_under(&node.root.join("state/logs"))) {
+            assert!(!String::from_utf8_lossy(&fs::read(&log).unwrap()).contains(TOKEN), "{}", log.display());
+        }
+        assert!(!show(cluster, &node, &own).to_string().contains(TOKEN));
+
+        assert_eq!(api(&own, TOKEN, "DELETE", &base, &Value::Null).0 / 100, 2);
+        assert_eq!(master.completed(&own)["exit"], -105);
+    });
+}
+
+#[test]
+fn a_container_reaches_neither_local_work_nor_another_allocation_on_the_socket() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let node = cluster.start_node(Kind::Wharf, &["--mem", "6G", "--cpu", "8"]);
+        let submitted = cluster.spawn("submit", &mut node.wharf(&["submit", "--", "sleep", "600"])).finish();
+        let is_root = nix::unistd::Uid::effective().is_root();
+        assert_eq!(submitted.status.success(), is_root, "only a root daemon takes local work: {}", submitted.stderr);
+        let other = master.grants(&node, 1, 64).remove(0);
+        master.start(&other, "sleep 600");
+
+        // The build directory may be closed to the account that containers run as.
+        let (wharf, report) = (cluster.root.join("shared/wharf"), cluster.root.join("shared/report"));
+        fs::copy(env!("CARGO_BIN_EXE_wharf"), &wharf).unwrap();
+        let mut forbidden = vec![format!("show {}", other.id), format!("stop {}", other.id), "submit -- true".into()];
+        forbidden.extend([format!("exec {} -- true", other.id), "drain".into(), "shutdown --stop-all".into()]);
+        forbidden.extend(is_root.then(|| format!("stop {}", submitted.stdout.trim())));
+        let allowed = ["show $CONTAINER_ID".to_owned(), "exec $CONTAINER_ID -- true".into()];
+        let line = |words| format!(r"{} {words} >/dev/null; echo \$? >>{};", wharf.display(), report.display());
+        let script: String = allowed.iter().chain(&forbidden).map(line).collect();
+        let prober = master.grants(&node, 1, 512).remove(0);
+        let env = json!({"WHARF_STATE_DIR": node.root.join("state")});
+        master.on(&prober, "start", json!({"commands": [script], "env": env})).unwrap();
+        assert_eq!(master.completed(&prober)["exit"], 0);
+        assert_eq!(fs::read_to_string(report).unwrap(), "0\n".repeat(allowed.len()) + &"125\n".repeat(forbidden.len()));
+        assert_eq!(master.status(&other)["sub_state"], "RUNNING");
+    });
+}
+
+/// The wait in seconds and the queue's length, as the ResourceManager last heard them.
+fn heard(cluster: &Cluster) -> Option<(f64, u32)> {
+    let log = cluster.resourcemanager_log();
+    let line = log.lines().rfind(|line| line.contains("Updating ClusterNode"))?;
+    let numbers: Vec<&str> = line.split(['[', ']']).collect();
+    Some((numbers[3].parse::<f64>().ok()? / 1e3, numbers[5].parse().ok()?))
+}
+
+#[test]
+fn opportunistic_containers_queue_with_a_true_estimate_and_are_preempted() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let size = ["-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"];
+        let node = cluster.start_node(Kind::Wharf, &size);
+        let batch = master.ask(json!({"count": 12, "memory": 512, "opportunistic": true}));
+        // Two run at a time. The first pair gives the node a basis for its estimate.
+        batch[..2].iter().for_each(|container| master.start(container, "sleep 4"));
+        batch[..2].iter().for_each(|container| drop(master.reach(container, "DONE")));
+        batch[2..10].iter().for_each(|container| master.start(container, "sleep 4"));
+        assert_eq!(master.status(&batch[9])["sub_state"], "SCHEDULED");
+        let estimate = wait_for("the queue to be reported", || heard(cluster).filter(|heard| heard.1 == 6)).0;
+        let asked = Instant::now();
+        batch[10..].iter().for_each(|container| master.start(container, "sleep 600"));
+        master.reach(&batch[10], "RUNNING");
+        let waited = asked.elapsed().as_secs_f64();
+        eprintln!("the ResourceManager was told {estimate:.1} s, and the wait was {waited:.1} s");
+        assert!((0.7..1.3).contains(&(estimate / waited)), "told {estimate} s, waited {waited} s");
+
+        master.reach(&batch[11], "RUNNING");
+        let guaranteed = master.grants(&node, 1, 512).remove(0);
+        master.start(&guaranteed, "sleep 600");
+        master.reach(&guaranteed, "RUNNING");
+        let ended = |container: &&Container| show(cluster, &node, container)["state"] == "released";
+        let victims: Vec<_> = batch[10..].iter().filter(ended).collect();
+        assert_eq!(victims.len(), 1);
+        assert_eq!(master.completed(victims[0])["exit"], -108);
+    });
+}
+
+#[test]
+fn a_transient_node_hands_back_long_lived_work_and_a_full_queue_its_surplus() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let queue = "-Dyarn.nodemanager.opportunistic-containers-max-queue-length=1";
+        let flags = ["--transient", queue, "-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"];
+        let mut node =
+            cluster.start_node(Kind::Wharf, &[&flags[..], &["-Dyarn.nodemanager.vmem-pmem-ratio=9"]].concat());
+        assert!(node.daemon().log().contains("yarn.nodemanager.vmem-pmem-ratio"), "an idle setting is named");
+        let attribute = &cluster::as_list(&node.report()["nodeAttributesInfo"]["nodeAttributeInfo"]);
+        assert!(attribute.iter().any(|each| each["name"] == "transient" && each["value"] == "true"), "{attribute:?}");
+
+        let service = master.grants(&node, 1, 64).remove(0);
+        let mark = cluster.root.join("shared/ran");
+        let launch = json!({"commands": [format!("touch {}", mark.display())], "env": {"WHARF_LONG_LIVED": "1"}});
+        master.on(&service, "start", launch).unwrap();
+        let status = master.completed(&service);
+        assert!(status["exit"] == -100 && status["diagnostics"].to_string().contains("transient"), "{status}");
+        assert!(!mark.exists());
+
+        let batch: Vec<_> = (0..3).flat_map(|_| master.ask(json!({"memory": 1024, "opportunistic": true}))).collect();
+        master.start(&batch[0], "sleep 600");
+        master.reach(&batch[0], "RUNNING");
+        batch[1..].iter().for_each(|container| master.start(container, "sleep 600"));
+        assert_eq!(master.completed(&batch[2])["exit"], -108);
+        assert_eq!(master.status(&batch[1])["sub_state"], "SCHEDULED");
+    });
+}
