@@ -34,6 +34,9 @@ pub fn recover(launcher: &Launcher, trust: Trust, boot: String) {
         let gap = if trust == Trust::Absent { LOST_IDS } else { 0 };
         launcher.board.skip_past(highest.0 + gap, RunId::default());
     }
+    if trust != Trust::Whole {
+        launcher.board.skip_past(super::monitors::highest_id_on_disk(launcher), RunId::default());
+    }
     for (allocation, run) in &runs {
         adopt(launcher, *allocation, *run);
     }

@@ -87,10 +87,8 @@ impl Runtime {
         };
         let board = Board::load(opened.store, opened.next_id, layout.clone())?;
         if let Some(damage) = opened.damage {
-            let warning =
-                format!("the store was damaged and is kept at {}: {}", damage.set_aside.display(), damage.message);
-            tracing::error!("{warning}");
-            board.lock().warnings.push(warning);
+            tracing::error!("{}", damage.message);
+            board.lock().warnings.push(damage.message);
         }
         let (files, boot) = (Files::open(&settings)?, clock::boot_id().map_err(StartError::Boot)?);
         granter.iter_mut().for_each(|granter| files.use_hadoop_settings(std::mem::take(&mut granter.file_settings)));

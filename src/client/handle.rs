@@ -194,6 +194,11 @@ impl Handle<Container> {
     pub fn logs(&self, query: LogQuery) -> Logs {
         Logs::new(&self.client, format!("{}/logs", self.path), query)
     }
+
+    /// Both streams of its output, with their times.
+    pub fn merged_logs(&self, query: LogQuery) -> MergedLogs {
+        MergedLogs::new(&self.client, format!("{}/logs", self.path), query)
+    }
 }
 
 impl Handle<Application> {

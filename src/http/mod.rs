@@ -7,6 +7,7 @@ mod containers;
 mod errors;
 mod events;
 mod input;
+mod logs;
 mod node;
 mod routes;
 

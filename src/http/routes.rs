@@ -5,7 +5,7 @@ use actix_web::{
     web::{self, ServiceConfig, delete, get, patch, post},
 };
 
-use super::{allocations, applications, containers, errors::Answer, events, node};
+use super::{allocations, applications, containers, errors::Answer, events, logs, node};
 use crate::model::{Code, Refusal};
 
 fn at(path: &str) -> Resource {
@@ -22,6 +22,7 @@ pub fn all(config: &mut ServiceConfig) {
         .service(at("/v1/applications").route(post().to(applications::create)).route(get().to(applications::list)))
         .service(at("/v1/applications/{id}").route(get().to(applications::read)).route(delete().to(applications::stop)))
         .service(at("/v1/applications/{id}/retry").route(post().to(applications::retry)))
+        .service(at("/v1/applications/{id}/logs").route(get().to(logs::application)))
         .service(at("/v1/node").route(get().to(node::describe)))
         .service(at("/v1/queue").route(get().to(node::queue)))
         .service(at("/v1/events").route(get().to(events::stream)))
@@ -40,6 +41,7 @@ pub fn all(config: &mut ServiceConfig) {
 pub fn one_allocation(config: &mut ServiceConfig) {
     let container = web::scope("/containers/{name}")
         .service(at("").route(get().to(containers::read)).route(delete().to(containers::stop)))
+        .service(at("/logs").route(get().to(logs::container)))
         .service(at("/stdin").route(post().to(containers::input)))
         .service(at("/renew").route(post().to(containers::renew)))
         .service(at("/signal").route(post().to(containers::signal)))
@@ -58,6 +60,7 @@ pub fn one_allocation(config: &mut ServiceConfig) {
             .service(at("/resume").route(post().to(allocations::resume)))
             .service(at("/signal").route(post().to(allocations::signal)))
             .service(at("/restart").route(post().to(allocations::restart)))
+            .service(at("/logs").route(get().to(logs::allocation)))
             .service(at("/files").route(post().to(allocations::localize)))
             .service(container),
     );

@@ -6,9 +6,10 @@
 //! ```
 
 use std::{
-    fs::{self, DirBuilder},
+    collections::BTreeSet,
+    fs::{self, DirBuilder, File},
     io::{self, ErrorKind, Read, Seek, SeekFrom, Write},
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, symlink},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -21,17 +22,23 @@ use super::{
     format::{MOST_SEGMENT_BYTES, Segment},
     reader::container_path,
 };
-use crate::model::{AllocationId, ApplicationId, ContainerId};
+use crate::model::{AllocationId, ApplicationId, ContainerId, Layout, Settings};
 
 /// No container has this name.
 const LABEL: &str = ".label.v1";
+/// In the state directory. Its target is the name of the node's part: a link is made whole or not at all.
+const NAME_LINK: &str = "aggregate-name";
 const MOST_LABEL_BYTES: u64 = 1 << 10;
 
 /// Adds to the container directory `to` what it lacks of `from`, and removes nothing.
-pub fn aggregate(from: &Path, to: &Path) -> io::Result<()> {
+/// It passes over segments that were last written before `cutoff`, whose copies may have expired.
+pub fn aggregate(from: &Path, to: &Path, cutoff: SystemTime) -> io::Result<()> {
     let Some(source) = if_usable(Directory::of_container(from))? else { return Ok(()) };
     let (target, _) = Directory::make_for_container(to)?;
-    for segment in Segment::list(&source)? {
+    for segment in if_usable(Segment::list(&source))?.unwrap_or_default() {
+        if is_older(&source, &segment, cutoff)? {
+            continue;
+        }
         // Marks are written before their bytes, so in this order every byte copied has its time.
         for name in [segment.data_name(), segment.index_name()] {
             extend_copy(&source, &target, &name)?;
@@ -40,12 +47,22 @@ pub fn aggregate(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// True also of a segment that is gone or is no plain file.
+fn is_older(directory: &Directory, segment: &Segment, cutoff: SystemTime) -> io::Result<bool> {
+    let seconds = cutoff.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs() as i64;
+    Ok(if_usable(directory.stat(segment.data_name()))?.is_none_or(|stat| stat.st_mtime < seconds))
+}
+
+fn open_copy(directory: &Directory, name: &str) -> io::Result<File> {
+    match directory.create(name) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => directory.open_to_write(name),
+        created => created,
+    }
+}
+
 fn extend_copy(source: &Directory, target: &Directory, name: &str) -> io::Result<()> {
     let Some(mut original) = if_usable(source.open(name))? else { return Ok(()) };
-    let mut copy = match target.create(name) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => target.open_to_write(name)?,
-        created => created?,
-    };
+    let mut copy = open_copy(target, name)?;
     let (length, copied) = (original.metadata()?.len().min(MOST_SEGMENT_BYTES), copy.seek(SeekFrom::End(0))?);
     original.seek(SeekFrom::Start(copied))?;
     io::copy(&mut original.take(length.saturating_sub(copied)), &mut copy).map(drop)
@@ -60,40 +77,54 @@ pub struct Label {
 
 /// One node's part of the aggregate directory.
 #[derive(Debug, Clone)]
-pub struct Archive(PathBuf);
+pub struct Archive {
+    root: PathBuf,
+    /// The node's own log directory.
+    logs: PathBuf,
+    retention: Duration,
+}
 
 impl Archive {
-    /// Ids repeat between nodes, and on a node whose state was deleted. So each state directory
-    /// draws a name for its part, and keeps it in `name_file`.
-    pub fn new(aggregate_dir: &Path, name_file: &Path, hostname: &str) -> io::Result<Self> {
-        let name = match fs::read_link(name_file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let name =
-                    format!("{}-{:08x}", hostname.replace('/', "_"), getrandom::u32().map_err(io::Error::other)?);
-                // A link is made whole or not at all.
-                std::os::unix::fs::symlink(&name, name_file)?;
-                name.into()
-            }
-            name => name?,
-        };
-        Ok(Self(aggregate_dir.join(name.file_name().ok_or(ErrorKind::InvalidData)?)))
+    /// `None` if logs are not aggregated, or none has been yet.
+    pub fn find(settings: &Settings) -> Option<Self> {
+        let (directory, layout) = (settings.aggregate_dir.as_ref()?, Layout(settings.state_dir.clone()));
+        let name = fs::read_link(layout.0.join(NAME_LINK)).ok()?;
+        Some(Self {
+            root: directory.join(name.file_name()?),
+            logs: layout.logs(),
+            retention: settings.aggregate_retention.0,
+        })
+    }
+
+    /// Like [`Self::find`], but names the node's part if it has no name yet. Ids repeat between nodes,
+    /// and on a node whose state was deleted, so each state directory draws a name of its own.
+    pub fn open(settings: &Settings, hostname: &str) -> io::Result<Option<Self>> {
+        if settings.aggregate_dir.is_some() && Self::find(settings).is_none() {
+            let name = format!("{}-{:08x}", hostname.replace('/', "_"), getrandom::u32().map_err(io::Error::other)?);
+            let linked = symlink(name, settings.state_dir.join(NAME_LINK));
+            return Self::find(settings).map_or(linked.map(|()| None), |archive| Ok(Some(archive)));
+        }
+        Ok(Self::find(settings))
     }
 
     pub fn root(&self) -> &Path {
-        &self.0
+        &self.root
     }
 
-    /// Brings the copy of an allocation's logs up to date. `logs` is the node's own log directory.
-    pub fn copy(&self, logs: &Path, allocation: AllocationId, label: Label) -> io::Result<()> {
-        let names = Roots(vec![logs.into()]).containers(allocation)?;
-        if !names.is_empty() && self.label(allocation)? != Some(label) {
-            DirBuilder::new().recursive(true).mode(0o700).create(self.0.join(allocation.to_string()))?;
-            let directory = self.directory(allocation)?;
-            if_usable(directory.remove(LABEL))?;
-            directory.create(LABEL)?.write_all(&serde_json::to_vec(&label)?)?;
+    /// Brings the copy of an allocation's logs up to date. With no `label`, it keeps any that it has.
+    pub fn copy(&self, allocation: AllocationId, label: Option<Label>) -> io::Result<()> {
+        let names = Roots(vec![self.logs.clone()]).containers(allocation)?;
+        if let Some(label) = label
+            && !names.is_empty()
+            && self.label(allocation)? != Some(label)
+        {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.root.join(allocation.to_string()))?;
+            open_copy(&self.directory(allocation)?, LABEL)?.write_all(&serde_json::to_vec(&label)?)?;
         }
+        let cutoff = SystemTime::now() - self.retention;
         let mut containers = names.into_iter().map(|name| ContainerId { allocation, name });
-        containers.try_for_each(|id| aggregate(&container_path(logs, &id), &container_path(&self.0, &id)))
+        containers
+            .try_for_each(|id| aggregate(&container_path(&self.logs, &id), &container_path(&self.root, &id), cutoff))
     }
 
     pub fn label(&self, allocation: AllocationId) -> io::Result<Option<Label>> {
@@ -103,18 +134,26 @@ impl Archive {
         Ok(serde_json::from_reader(io::BufReader::new(file.take(MOST_LABEL_BYTES))).ok())
     }
 
-    /// Removes each segment that was last added to before `cutoff`, and the directories that this empties.
-    pub fn expire(&self, cutoff: SystemTime) -> io::Result<()> {
-        let roots = Roots(vec![self.0.clone()]);
+    /// The allocations of an application. It reads the label of every allocation.
+    pub fn members(&self, application: ApplicationId) -> io::Result<BTreeSet<AllocationId>> {
+        let mut members = BTreeSet::new();
+        for id in Roots(vec![self.root.clone()]).allocations(|_| true)? {
+            members.extend(self.label(id)?.filter(|label| label.application == application).map(|_| id));
+        }
+        Ok(members)
+    }
+
+    /// Removes each segment that has outlived the retention by `now`, and the directories that this empties.
+    pub fn expire(&self, now: SystemTime) -> io::Result<()> {
+        let cutoff = now - self.retention;
+        let roots = Roots(vec![self.root.clone()]);
         for allocation in roots.allocations(|_| true)? {
             let Some(parent) = if_usable(self.directory(allocation))? else { continue };
             let mut kept = false;
             for name in roots.containers(allocation)? {
                 let Some(directory) = if_usable(parent.child(name.as_str()))? else { continue };
                 for segment in Segment::list(&directory)? {
-                    let modified =
-                        if_usable(directory.stat(segment.data_name()))?.map_or(0, |stat| stat.st_mtime.max(0));
-                    if SystemTime::UNIX_EPOCH + Duration::from_secs(modified as u64 + 1) <= cutoff {
+                    if is_older(&directory, &segment, cutoff)? {
                         segment.remove(&directory);
                     }
                 }
@@ -123,13 +162,13 @@ impl Archive {
             if !kept {
                 if_usable(parent.remove(LABEL))?;
                 // Whatever else someone put there stays.
-                let _ = fs::remove_dir(self.0.join(allocation.to_string()));
+                let _ = fs::remove_dir(self.root.join(allocation.to_string()));
             }
         }
         Ok(())
     }
 
     fn directory(&self, allocation: AllocationId) -> io::Result<Directory> {
-        Directory::beneath(&self.0, allocation.to_string().as_ref())
+        Directory::beneath(&self.root, allocation.to_string().as_ref())
     }
 }

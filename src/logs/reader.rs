@@ -12,11 +12,11 @@ use std::{
 };
 
 use super::{
-    Directory,
+    Archive, Directory,
     directory::if_usable,
     format::{Index, MOST_SEGMENT_BYTES, Segment},
 };
-use crate::model::{AllocationId, ContainerId, Name, Stream, Timestamp};
+use crate::model::{AllocationId, ContainerId, Layout, Name, Settings, Stream, Timestamp};
 
 /// How often a read lists the files again when rotation keeps removing those that it had listed.
 const MOST_LISTINGS: usize = 8;
@@ -26,6 +26,11 @@ const MOST_LISTINGS: usize = 8;
 pub struct Roots(pub Vec<PathBuf>);
 
 impl Roots {
+    pub fn of(settings: &Settings) -> Self {
+        let copies = Archive::find(settings).map(|archive| archive.root().to_owned());
+        Self([Layout(settings.state_dir.clone()).logs()].into_iter().chain(copies).collect())
+    }
+
     /// With `attempt`, the log holds only that attempt's output.
     pub fn open(&self, id: &ContainerId, attempt: Option<u32>) -> io::Result<Log> {
         let mut directories = Vec::new();

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{reader::container_path, *};
 use crate::model::{
-    AllocationId, ApplicationId, ContainerId, LogQuery, Name, Size,
+    AllocationId, ApplicationId, ContainerId, LogQuery, Name, Settings, Size,
     Stream::{self, Stderr, Stdout},
     Timestamp,
 };
@@ -254,24 +254,25 @@ async fn a_bell_rings_for_output_in_a_directory_that_does_not_exist_yet() {
 #[test]
 fn aggregation_keeps_what_rotation_drops_until_it_expires() {
     let node = Node::new();
-    let open = || Archive::new(&node.0.path().join("copies"), &node.0.path().join("name"), "host").unwrap();
-    let (archive, label) = (open(), Label { uid: 7, application: ApplicationId(1) });
+    let settings = Settings {
+        state_dir: node.0.path().into(),
+        aggregate_dir: Some(node.0.path().join("copies")),
+        ..Settings::default()
+    };
+    let (archive, label) =
+        (Archive::open(&settings, "host").unwrap().unwrap(), Label { uid: 7, application: ApplicationId(1) });
     let (mut writer, mut written) = (node.writer(1, SMALL_CAP, 1), Vec::new());
     for step in 0..40 {
         writer.write(Stdout, &[step as u8; 3_000], second(step));
         written.extend([step as u8; 3_000]);
-        archive.copy(&node.logs(), AllocationId(1), label).unwrap();
+        archive.copy(AllocationId(1), Some(label)).unwrap();
     }
     fs::remove_dir_all(node.logs()).unwrap();
-    archive.expire(SystemTime::now() - Duration::from_secs(3_600)).unwrap();
-    let block = Roots(vec![node.logs(), open().root().into()])
-        .open(&id(1), None)
-        .unwrap()
-        .read(Stdout, 0, 1 << 20, true)
-        .unwrap();
+    archive.expire(SystemTime::now()).unwrap();
+    let block = Roots::of(&settings).open(&id(1), None).unwrap().read(Stdout, 0, 1 << 20, true).unwrap();
     assert!(block.bytes == written && (0..40).all(|step| block.time_at(step * 3_000).0 == second(step as u64)));
     assert_eq!(archive.label(AllocationId(1)).unwrap(), Some(label));
-    archive.expire(SystemTime::now() + Duration::from_secs(2)).unwrap();
+    archive.expire(SystemTime::now() + settings.aggregate_retention.0 + Duration::from_secs(2)).unwrap();
     assert!(files(archive.root()).is_empty());
 }
 
@@ -303,7 +304,7 @@ fn links_and_pipes_in_place_of_logs_are_never_read_written_or_copied() {
 
         assert_eq!(node.text(LogQuery::default()), "");
         let copy = node.0.path().join("copies/1/main");
-        aggregate(&node.path(1), &copy).unwrap();
+        aggregate(&node.path(1), &copy, SystemTime::UNIX_EPOCH).unwrap();
         assert!(!copy.exists() || files(&copy).is_empty());
         node.writer(1, SMALL_CAP, 1).write(Stdout, b"overwritten", second(1));
         assert_eq!(

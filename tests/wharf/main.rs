@@ -1,5 +1,7 @@
 //! Tests of the real binary with real processes: a module per subject.
 mod files;
+mod logs;
+mod retention;
 mod store;
 
 pub mod support;

@@ -14,6 +14,8 @@ use std::{
 use fastrand::Rng;
 use wharfd::store::{Change, Opened, Store, StoreError};
 
+use crate::support::skip;
+
 type Records = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// Names the directory in which a test that was started again as a child process does its part.
@@ -281,7 +283,7 @@ fn a_full_disk_refuses_commits_but_not_reads_or_a_restart() {
         let mount = format!(r#"mount -t tmpfs -o size=16m tmpfs "${CHILD}" && exec "$@""#);
         let launcher = ["unshare", "--map-root-user", "--mount", "sh", "-c", &mount, "sh"];
         if !Command::new("env").args(launcher).arg("true").env(CHILD, state.path()).status().unwrap().success() {
-            return eprintln!("SKIPPED: this machine can't mount a small disk in a namespace");
+            return skip("this machine can't mount a small disk in a namespace");
         }
         let output = child(&launcher, "store::a_full_disk_refuses_commits_but_not_reads_or_a_restart", state.path())
             .output()

@@ -13,6 +13,7 @@ mod history;
 mod keys;
 mod listing;
 mod load;
+mod lookup;
 mod marks;
 mod state;
 mod views;
@@ -26,6 +27,7 @@ use std::sync::{
 pub use applications::Array;
 pub use history::Failures;
 pub use listing::Filter;
+pub use lookup::{Lookup, Standing};
 use parking_lot::{Mutex, MutexGuard};
 pub use state::{Meta, State};
 use tokio::sync::Notify;

@@ -1,9 +1,11 @@
 //! The retention monitor: it drops the records of finished work, and what only they kept alive.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
+use parking_lot::Mutex;
 
+use super::{blocking, disk::Disk};
 use crate::{
     actors::{Node, board::BoardError, supervision::supervised},
     model::{Moment, Timestamp},
@@ -19,19 +21,20 @@ pub struct Retention {
     /// Records have been dropped since environments were last swept.
     sweep_owed: bool,
     next_sweep: Moment,
+    disk: Arc<Mutex<Disk>>,
 }
 
 supervised!(Retention, rest);
 
 impl Retention {
     pub fn new(node: Node) -> Self {
-        Self { node, sweep_owed: true, next_sweep: Moment::default() }
+        Self { node, sweep_owed: true, next_sweep: Moment::default(), disk: Arc::default() }
     }
 
     fn rest(&mut self, context: &mut Context<Self>) {
         context.run_later(INTERVAL, |this, context| {
             let (node, sweep) = (this.node.clone(), this.sweep_owed && clock::moment() >= this.next_sweep);
-            context.spawn(pass(node, sweep).into_actor(this).map(|passed, this, context| {
+            context.spawn(pass(node, this.disk.clone(), sweep).into_actor(this).map(|passed, this, context| {
                 match passed {
                     Ok(Passed { dropped, swept_in: None }) => this.sweep_owed |= dropped,
                     Ok(Passed { swept_in: Some(time), .. }) => {
@@ -50,21 +53,20 @@ struct Passed {
     swept_in: Option<Duration>,
 }
 
-async fn blocking<T: Send + 'static>(node: &Node, work: fn(&Node) -> T) -> T {
-    let node = node.clone();
-    tokio::task::spawn_blocking(move || work(&node))
-        .await
-        .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
-}
-
-async fn pass(node: Node, sweep: bool) -> Result<Passed, BoardError> {
+async fn pass(node: Node, disk: Arc<Mutex<Disk>>, sweep: bool) -> Result<Passed, BoardError> {
     let expire = |node: &Node| {
         let cutoff = Timestamp(clock::wall().0.saturating_sub(node.settings.retention.0.as_micros() as u64));
         node.board.expire(cutoff, node.settings.max_history)
     };
     let mut passed = Passed { dropped: false, swept_in: None };
-    while node.saved().await.is_ok() && blocking(&node, expire).await?.is_some() {
+    while node.saved().await.is_ok()
+        && let Some(gone) = blocking(&node, expire).await?
+    {
         passed.dropped = true;
+        gone.into_iter().for_each(|ids| disk.lock().expired.insert(ids));
+    }
+    if let Err(error) = blocking(&node, move |node| disk.lock().tend(node)).await {
+        tracing::warn!("could not remove the files of finished work: {error}");
     }
     if sweep {
         let began = clock::moment();

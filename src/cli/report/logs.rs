@@ -12,7 +12,7 @@ use crate::{
         target::{Id, Target},
     },
     client::{Chunk, Handle, MergedLogs},
-    model::{Container, ContainerId, LogPiece, LogQuery, Name, ParseError, Size, Span, Stream, Timestamp},
+    model::{Container, ContainerId, LogPiece, LogQuery, ParseError, Size, Span, Stream, Timestamp},
     platform::clock,
 };
 
@@ -72,19 +72,19 @@ impl Logs {
         let Self { follow, tail, since, attempt, stream, .. } = self;
         let query = LogQuery { follow, tail, since, attempt, stream, ..Default::default() };
         match self.id.resolve(&client)? {
-            Target::Application(id) => self.merged(client.application(id).logs(query), None),
+            Target::Application(id) => self.merged(client.application(id).logs(query)),
             Target::Allocation(id) => {
                 let allocation = client.allocation(id);
                 // Aggregated logs outlast the record, so its absence is for the logs call to report.
                 allocation.get().iter().for_each(|found| note_attached(&found.containers));
-                self.merged(allocation.logs(query), None)
+                self.merged(allocation.logs(query))
             }
             Target::Container(id, name) => {
                 let allocation = client.allocation(id);
                 let container = allocation.container(&name);
                 note_attached(container.get().ok().as_slice());
                 if self.timestamps || self.prefix || self.json {
-                    self.merged(allocation.logs(query), Some(name))
+                    self.merged(container.merged_logs(query))
                 } else {
                     both_streams(&container, &query)
                 }
@@ -92,13 +92,10 @@ impl Logs {
         }
     }
 
-    fn merged(&self, pieces: MergedLogs, only: Option<Name>) -> Result {
+    fn merged(&self, pieces: MergedLogs) -> Result {
         let mut lines = Lines { timestamps: self.timestamps, prefix: self.prefix, open: BTreeMap::new() };
         for chunk in pieces {
             let Chunk { dropped, output: piece } = chunk?;
-            if only.as_ref().is_some_and(|name| *name != piece.container.name) {
-                continue;
-            }
             note_gap(dropped, format_args!("{}'s {}", piece.container, piece.stream));
             if self.json {
                 output::json_line(&piece)?;
