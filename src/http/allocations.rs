@@ -122,6 +122,9 @@ pub async fn release(caller: Caller) -> Answer {
 pub async fn resize(caller: Caller, payload: Payload) -> Answer {
     let (id, request) = (caller.allocation_id()?, caller.json::<ResizeRequest>(payload).await?);
     validate::resources(&request.resources).map_err(Refusal::from)?;
+    if caller.board.read(id, |entry, _| entry.allocation.outside.is_some())? == Some(true) {
+        return Err(Refusal::new(Code::Forbidden, "YARN granted this allocation, so only YARN can resize it").into());
+    }
     let spec = spec(&caller, id)?;
     let promotes = request.class == Some(Class::Guaranteed) && spec.class != Class::Guaranteed;
     if caller.sender.confined.is_some()

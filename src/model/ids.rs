@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ParseError, limits, text_form};
+use super::{ParseError, limits, text_form, yarn_ids};
 
 /// Allocations and applications draw their numbers from one sequence, which never repeats.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -116,14 +116,67 @@ impl FromStr for ContainerId {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let parts = text.split_once('/');
-        let (allocation, name) =
-            parts.ok_or_else(|| ParseError(format!("{text:?} is not a container id, such as 42/main")))?;
-        Ok(Self { allocation: allocation.parse()?, name: name.parse()? })
+        split_container_id(text).map(|(allocation, name)| Self { allocation, name })
     }
 }
 
+fn split_container_id<A: FromStr<Err = ParseError>>(text: &str) -> Result<(A, Name), ParseError> {
+    let parts = text.split_once('/');
+    let (allocation, name) =
+        parts.ok_or_else(|| ParseError(format!("{text:?} is not a container id, such as 42/main")))?;
+    Ok((allocation.parse()?, name.parse()?))
+}
+
 text_form!(ContainerId, "a container id", "42/main");
+
+/// An allocation's id as callers see it. One that YARN granted goes by YARN's id, though its number works too.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ShownId {
+    Own(AllocationId),
+    Yarn(yarn_ids::ContainerId),
+}
+
+impl fmt::Display for ShownId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Own(id) => id.fmt(f),
+            Self::Yarn(id) => id.fmt(f),
+        }
+    }
+}
+
+impl FromStr for ShownId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        text.parse().map(Self::Yarn).or_else(|_| text.parse().map(Self::Own))
+    }
+}
+
+text_form!(ShownId, "an allocation id, or a YARN container id", "42");
+
+/// A [`ContainerId`] as callers see it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShownContainerId {
+    pub allocation: ShownId,
+    pub name: Name,
+}
+
+impl fmt::Display for ShownContainerId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.allocation, self.name)
+    }
+}
+
+impl FromStr for ShownContainerId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        split_container_id(text).map(|(allocation, name)| Self { allocation, name })
+    }
+}
+
+text_form!(ShownContainerId, "a container id", "42/main");
 
 /// One attempt to run one process tree. Later runs have higher numbers, across daemon restarts too.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

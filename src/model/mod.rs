@@ -19,6 +19,7 @@ mod units;
 mod user;
 pub mod validate;
 mod views;
+pub mod yarn_ids;
 
 pub use array::*;
 pub use attach::*;

@@ -97,12 +97,14 @@ request! {
         /// The time from TERM to KILL.
         stop_grace: Option<Span>,
         restart: Restart,
-        /// With `on-failure`, restart for these exit codes only.
+        /// With `on-failure`, restart for these exit codes only. Signal N counts as 128+N.
         restart_on: Vec<i32>,
         /// Give up after this many restarts in a row: 10 for `on-failure`, no limit for `always`.
         restart_limit: Option<u32>,
-        /// The first wait before a restart, 1 s by default. It doubles up to a minute.
+        /// The first wait before a restart, 1 s by default. It doubles up to `restart_backoff_max`.
         restart_backoff: Option<Span>,
+        /// The longest wait before a restart: a minute by default, and never less than the first.
+        restart_backoff_max: Option<Span>,
         /// An attempt that lasts this long, a minute by default, resets the backoff and the limit.
         restart_window: Option<Span>,
         /// The container is ready once this passes. Without one it is ready when it runs.

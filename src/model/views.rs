@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::{
     AllocationId, ApplicationId, Class, Constraints, ContainerId, Devices, Name, OnPreempt, Outcome, Resources,
-    Restart, Text, Timestamp, Usage, words,
+    Restart, ShownContainerId, ShownId, Text, Timestamp, Usage, words,
 };
 
 words! {
@@ -48,7 +48,10 @@ pub struct Waiting {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Allocation {
-    pub id: AllocationId,
+    pub id: ShownId,
+    /// Only where `id` is YARN's: the number that events, the queue and messages know it by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<AllocationId>,
     pub name: Option<Name>,
     pub application: ApplicationId,
     /// For a task of an array.
@@ -86,9 +89,15 @@ pub struct Allocation {
     pub token: Option<String>,
 }
 
+impl Allocation {
+    pub fn number(&self) -> Option<AllocationId> {
+        if let ShownId::Own(id) = self.id { Some(id) } else { self.number }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Container {
-    pub id: ContainerId,
+    pub id: ShownContainerId,
     pub name: Name,
     pub state: ContainerState,
     /// Empty when it is process-less.

@@ -3,8 +3,9 @@
 pub mod conf;
 pub mod data;
 pub mod filesystem;
-pub mod ids;
 pub mod node;
 pub mod proto;
 pub mod rpc;
 pub mod tokens;
+
+pub use crate::model::yarn_ids as ids;

@@ -2,15 +2,20 @@
 
 use super::{Array, State};
 use crate::model::{
-    Allocation, Application, Container, ContainerId, Text, WaitingArray,
-    records::{AllocationPhase, ApplicationRecord, ContainerRecord, Entry},
+    Allocation, Application, Container, ContainerId, ShownContainerId, ShownId, Text, WaitingArray,
+    records::{AllocationPhase, AllocationRecord, ApplicationRecord, ContainerRecord, Entry},
 };
+
+fn shown_id(record: &AllocationRecord) -> ShownId {
+    record.outside.as_ref().and_then(|outside| outside.id.parse().ok()).unwrap_or(ShownId::Own(record.id))
+}
 
 impl State {
     pub fn view(&self, entry: &Entry) -> Allocation {
         let (record, spec) = (&entry.allocation, &entry.allocation.spec);
         Allocation {
-            id: record.id,
+            id: shown_id(record),
+            number: record.outside.is_some().then_some(record.id),
             name: spec.name.clone(),
             application: record.application,
             index: record.task.as_ref().map(|task| task.index),
@@ -62,7 +67,7 @@ impl State {
             ended_at: record.ended,
             outcome: record.outcome().cloned(),
             previous_outcome: record.previous.clone(),
-            id,
+            id: ShownContainerId { allocation: shown_id(&entry.allocation), name: id.name },
         }
     }
 

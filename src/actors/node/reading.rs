@@ -67,7 +67,8 @@ impl Node {
             let state = self.board.lock();
             let queued = page.allocations.iter_mut().filter(|view| view.state == AllocationState::Queued);
             queued
-                .map(|view| (state.entry(view.id).map_or(view.id, |entry| entry.allocation.row()), &mut view.waiting))
+                .filter_map(|view| Some((view.number()?, &mut view.waiting)))
+                .map(|(id, waiting)| (state.entry(id).map_or(id, |entry| entry.allocation.row()), waiting))
                 .collect()
         };
         self.explain(queued.into_iter().chain(page.arrays.iter_mut().map(|array| (array.first, &mut array.waiting))))

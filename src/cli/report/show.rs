@@ -53,6 +53,7 @@ fn labels(table: &mut Table, constraints: &Constraints, tags: &[String]) {
 
 fn allocation(table: &mut Table, it: &Allocation) {
     table.field("Allocation", it.id);
+    it.number.iter().for_each(|number| table.field("Number", number));
     table.optional("Name", it.name.as_ref());
     table.field("Application", it.application);
     table.optional("Index", it.index);

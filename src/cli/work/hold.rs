@@ -30,7 +30,7 @@ use crate::{
         wait::{self, Work},
     },
     client::{Client, Endpoint, Handle, View},
-    model::{Allocation, AllocationId, AllocationRequest, ContainerRequest, OWN_FAILURE, Reason, Until},
+    model::{Allocation, AllocationRequest, ContainerRequest, OWN_FAILURE, Reason, ShownId, Until},
     platform::interrupts::{self, Interrupts},
 };
 
@@ -137,7 +137,7 @@ enum Stage {
 
 /// An allocation that is given back when this client is told to end.
 struct Hold {
-    id: AllocationId,
+    id: ShownId,
     handle: Handle<Allocation>,
     hasty: Handle<Allocation>,
     stage: Arc<Mutex<Stage>>,

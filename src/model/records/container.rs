@@ -316,8 +316,11 @@ impl ContainerRecord {
         // What has never started has a fault in its request, which waiting will not mend.
         let hopeless = outcome.reason == Reason::DependencyFailed
             || (outcome.reason == Reason::FailedToStart && self.attempts <= 1);
-        let listed =
-            request.restart_on.is_empty() || outcome.exit_code.is_some_and(|code| request.restart_on.contains(&code));
+        let listed = request.restart_on.is_empty()
+            || outcome
+                .exit_code
+                .or(outcome.signal.map(|signal| 128 + signal))
+                .is_some_and(|code| request.restart_on.contains(&code));
         let limit = match request.restart {
             _ if hopeless => return None,
             Restart::OnFailure if listed && !outcome.succeeded() => request.restart_limit.unwrap_or(FAILURE_LIMIT),
@@ -332,7 +335,9 @@ impl ContainerRecord {
             return None;
         }
         let first = request.restart_backoff.map_or(FIRST_BACKOFF, |span| span.0);
-        let wait = first.saturating_mul(2_u32.saturating_pow(self.in_a_row)).min(LONGEST_BACKOFF.max(first));
+        let wait = first
+            .saturating_mul(2_u32.saturating_pow(self.in_a_row))
+            .min(request.restart_backoff_max.map_or(LONGEST_BACKOFF, |span| span.0).max(first));
         self.in_a_row += 1;
         Some(wait)
     }

@@ -149,6 +149,7 @@ fn process_less(request: &ContainerRequest) -> Checked {
         ("restart_on", !request.restart_on.is_empty()),
         ("restart_limit", request.restart_limit.is_some()),
         ("restart_backoff", request.restart_backoff.is_some()),
+        ("restart_backoff_max", request.restart_backoff_max.is_some()),
         ("restart_window", request.restart_window.is_some()),
         ("readiness", request.readiness.is_some()),
         ("liveness", request.liveness.is_some()),
@@ -164,6 +165,7 @@ fn restarts(request: &ContainerRequest) -> Checked {
         let why = "needs `restart` to be `on-failure` or `always`";
         require(request.restart_limit.is_none(), "restart_limit", why)?;
         require(request.restart_backoff.is_none(), "restart_backoff", why)?;
+        require(request.restart_backoff_max.is_none(), "restart_backoff_max", why)?;
         require(request.restart_window.is_none(), "restart_window", why)?;
     } else {
         require(request.attach.is_none(), "restart", "an attached container ends with its client, and can't restart")?;

@@ -192,11 +192,8 @@ impl Manager {
         // It belongs to the daemon's account, so that the one it runs as has no rights over it.
         let owner = Owner { name: format!("yarn:{}", note.grant.user.escape_debug()), uid: self.daemon_uid };
         let sender = Sender { owner, user: self.account.clone(), admin: false, confined: None };
-        let request = AllocationRequest {
-            name: id.parse().ok(),
-            application: note.grant.id.application().to_string().parse().ok(),
-            ..request
-        };
+        let request =
+            AllocationRequest { application: note.grant.id.application().to_string().parse().ok(), ..request };
         let outside = Outside {
             id,
             note: note.to_json(),
@@ -279,7 +276,7 @@ fn restart(main: &mut ContainerRequest, retry: &RetryContext, least: Duration) {
     }
     let millis = |count: i64| Duration::from_millis(count.max(1) as u64);
     let interval = Some(Span(millis(retry.interval_ms.into()).max(least)));
-    (main.restart, main.restart_backoff) = (Restart::OnFailure, interval);
+    (main.restart, main.restart_backoff, main.restart_backoff_max) = (Restart::OnFailure, interval, interval);
     main.restart_limit = Some(if retry.max_retries == -1 { u32::MAX } else { retry.max_retries.max(0) as u32 });
     main.restart_window =
         Some(if retry.window_ms > 0 { Span(millis(retry.window_ms)).min(FOR_EVER) } else { FOR_EVER });

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::model::{ParseError, text_form};
+use super::{ParseError, text_form};
 
 /// The low bits of a container's number count within its attempt; the rest count ResourceManager restarts.
 const SEQUENCE_BITS: u32 = 40;
