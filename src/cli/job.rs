@@ -11,6 +11,7 @@ use toml::{
     de::{DeTable, DeValue, Deserializer},
 };
 
+use super::toml_errors::{offset, syntax};
 use crate::model::{
     ApplicationRequest, FileSpec, Size, limits,
     validate::{self, Invalid, Key},
@@ -54,10 +55,15 @@ pub fn load(path: &Path) -> Result<ApplicationRequest, JobError> {
 
 /// An error comes with its offset in the text.
 fn parse(text: &str, directory: &Path) -> Result<ApplicationRequest, (usize, String)> {
-    let document = || DeTable::parse(text).map_err(|error| syntax(text, &error));
+    let document = || {
+        DeTable::parse(text).map_err(|error| match syntax(text, &error) {
+            (offset, Some(key), why) => (offset, format!("{key}: {why}")),
+            (offset, None, why) => (offset, why),
+        })
+    };
     let mut job: ApplicationRequest =
         serde_path_to_error::deserialize(Deserializer::from(document()?)).map_err(|error| {
-            (start(error.inner()), validate::explain(error.path(), error.inner().message()).to_string())
+            (offset(error.inner()), validate::explain(error.path(), error.inner().message()).to_string())
         })?;
     if job.allocations.is_empty() {
         return Err((0, "allocations: there is nothing to run; add an [[allocations]] table".into()));
@@ -67,19 +73,6 @@ fn parse(text: &str, directory: &Path) -> Result<ApplicationRequest, (usize, Str
         Ok(()) => Ok(job),
         Err(invalid) => Err((locate(document()?, &invalid), invalid.to_string())),
     }
-}
-
-fn start(error: &toml::de::Error) -> usize {
-    error.span().map_or(0, |span| span.start)
-}
-
-/// Names the key on the line, but never the value, which may be a secret.
-fn syntax(text: &str, error: &toml::de::Error) -> (usize, String) {
-    let offset = text.floor_char_boundary(start(error));
-    let line = text[text[..offset].rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or_default();
-    let is_key = |key: &&str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
-    let key = line.split_once('=').map(|(key, _)| key.trim()).filter(is_key);
-    (offset, format!("{}{}", key.map(|key| format!("{key}: ")).unwrap_or_default(), error.message()))
 }
 
 /// Where the value at fault begins or, if it was left out, the table that lacks it.
@@ -159,6 +152,11 @@ after = [
         let cases = [
             ("cwd = \"out\"", "cdw = \"out\"", "line 10: allocations[0].containers[0].cdw: unknown field"),
             ("cwd = \"out\"", "cwd = out", "line 10: cwd: "),
+            (
+                "cwd = \"out\"",
+                "cwd\u{a0}= 'out'",
+                "line 10: cwd: invalid unquoted key, expected letters, numbers, `-`, `_`; the line holds U+00A0",
+            ),
             ("cwd = \"out\"", "lease = 5", "line 10: allocations[0].containers[0].lease: \"5\" is not a duration"),
             ("cwd = \"out\"", "lease = \"0s\"", "line 10: allocations[0].containers[0].lease: must be longer"),
             ("cwd = \"out\"", "env.PIN = 31337", "line 10: allocations[0].containers[0].env.PIN: must be"),

@@ -11,6 +11,7 @@ mod options;
 mod output;
 mod report;
 mod target;
+mod toml_errors;
 mod wait;
 mod work;
 

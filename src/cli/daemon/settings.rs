@@ -15,7 +15,11 @@ use toml::{
 
 use super::Place;
 use crate::{
-    cli::{Result, options::named_count},
+    cli::{
+        Result,
+        options::named_count,
+        toml_errors::{offset, syntax},
+    },
     client::Home,
     model::{Settings, Size},
 };
@@ -137,12 +141,7 @@ fn from_file(path: &Path) -> Result<Settings, SettingsError> {
 
 /// A fault is given as its offset in the text, its key, and what is wrong.
 fn parse(text: &str) -> Result<Settings, (usize, Option<String>, String)> {
-    let start = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-    let document = DeTable::parse(text).map_err(|error| {
-        let before = text.get(..start(&error)).unwrap_or_default();
-        let line = before.rsplit('\n').next().unwrap_or_default();
-        (start(&error), line.split_once('=').map(|(key, _)| key.trim().to_owned()), error.message().to_owned())
-    })?;
+    let document = DeTable::parse(text).map_err(|error| syntax(text, &error))?;
     let (span, mut table) = (document.span(), DeTable::new());
     for (key, value) in document.into_inner() {
         let (at, name) = (key.span(), plain_key(key.get_ref()));
@@ -152,7 +151,7 @@ fn parse(text: &str) -> Result<Settings, (usize, Option<String>, String)> {
     }
     let read = serde_path_to_error::deserialize(Deserializer::from(Spanned::new(span, table)));
     let mut settings: Settings =
-        read.map_err(|error| (start(error.inner()), Some(error.path().to_string()), error.inner().message().into()))?;
+        read.map_err(|error| (offset(error.inner()), Some(error.path().to_string()), error.inner().message().into()))?;
     // Requests name resources in lower case.
     for (name, count) in std::mem::take(&mut settings.resources) {
         let refuse = |why: String| (text.find(name.as_str()).unwrap_or(0), Some(format!("resources.{name}")), why);

@@ -142,7 +142,12 @@ fn read_items(path: &Path) -> Result<Vec<Text>> {
         if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path).to(&reading)?) };
     let mut bytes = Vec::new();
     source.take(limits::BODY_BYTES as u64 + 1).read_to_end(&mut bytes).to(&reading)?;
-    items(&bytes).map_err(|why| Error::Usage(format!("--each-line {}: {why}", path.display())))
+    let items = items(&bytes).map_err(|why| Error::Usage(format!("--each-line {}: {why}", path.display())))?;
+    // A file's name may end in a space, so they stay. More often they are a slip that nobody can see.
+    if let Some(item) = items.iter().find(|item| item.0.ends_with(b" ") || item.0.ends_with(b"\t")) {
+        output::note(format!("--each-line {}: spaces at the end of a line are kept, as in {item:?}", path.display()));
+    }
+    Ok(items)
 }
 
 /// The lines that are not blank, without their endings.
@@ -162,7 +167,11 @@ fn items(bytes: &[u8]) -> Result<Vec<Text>, String> {
         if items.len() as u64 == limits::ARRAY_TASKS {
             return Err(format!("the list has too many lines; the limit is {}", limits::ARRAY_TASKS));
         }
-        items.push(Text(line.strip_suffix(b"\r").unwrap_or(line).to_vec()));
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        if line.contains(&b'\r') {
+            return Err(format!("line {number} holds a carriage return; end each line with LF or CRLF"));
+        }
+        items.push(Text(line.to_vec()));
     }
     if items.is_empty() { Err("the list is empty, so there is nothing to run".into()) } else { Ok(items) }
 }
@@ -181,6 +190,7 @@ mod tests {
     #[test]
     fn a_list_that_cannot_be_run_says_why() {
         assert!(items(b"a\n\nb\0\n").unwrap_err().contains("line 3"));
+        assert!(items(b"a\rb\r").unwrap_err().contains("carriage return"));
         assert!(items(b"\r\n\n").unwrap_err().contains("empty"));
     }
 }
