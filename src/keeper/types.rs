@@ -5,8 +5,9 @@ use std::{io, os::fd::OwnedFd, path::PathBuf, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    AllocationId, Cpu, Environment, Isolation, Moment, Now, Outcome, Rlimits, RunId, Size, TerminalSize, Text, User,
+    AllocationId, Environment, Isolation, Moment, Now, Outcome, Rlimits, RunId, Size, TerminalSize, Text, User,
 };
+pub use crate::platform::isolation::Limits;
 
 /// Whoever holds the records of runs. It is never called from inside a method of the pool.
 pub trait Owner {
@@ -17,7 +18,7 @@ pub trait Owner {
     fn wants(&self, allocation: AllocationId, run: RunId) -> bool;
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RunStatus {
     Starting,
     Running {
@@ -30,6 +31,12 @@ pub enum RunStatus {
         started: Option<Now>,
         ended: Now,
     },
+}
+
+impl RunStatus {
+    pub fn has_ended(&self) -> bool {
+        matches!(self, Self::Ended { .. })
+    }
 }
 
 /// A keeper's copy of what a run was started from.
@@ -53,22 +60,11 @@ pub struct Start {
     pub attachment: Option<Attachment>,
 }
 
-/// What the containers of one allocation may use together.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limits {
-    pub cpu: Cpu,
-    /// `cpu` is a ceiling as well as a weight.
-    pub cpu_cap: bool,
-    /// Zero is no limit.
-    pub memory_bytes: u64,
-    /// Opportunistic: it runs at idle priority, and is the first to go under memory pressure.
-    pub idle: bool,
-}
-
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Launch {
     pub command: Vec<Text>,
     /// Share one `Arc` between launches where they are alike: it then travels to a keeper once.
+    #[serde(skip)]
     pub env: Arc<Environment>,
     /// Wins over `env`.
     pub extra_env: Vec<(String, Text)>,
@@ -77,6 +73,7 @@ pub struct Launch {
     pub umask: u32,
     pub rlimits: Rlimits,
     /// The container's log directory.
+    #[serde(with = "path_as_text")]
     pub logs: PathBuf,
     pub attempt: u32,
     /// When it is stopped as `timeout`.
@@ -95,11 +92,11 @@ impl std::fmt::Debug for Launch {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cwd {
     Given(Text),
     /// Made for the user if it is missing, and removed at release if it is empty.
-    Private(PathBuf),
+    Private(#[serde(with = "path_as_text")] PathBuf),
 }
 
 /// A local client's own streams, and its connection, which speaks [`crate::model::Attached`].
@@ -132,8 +129,33 @@ pub enum KeeperError {
     MemoryInUse { used: Size, asked: Size },
     #[error("it is not running")]
     NotRunning,
-    #[error("it was not started with standard input open")]
+    #[error("its standard input is not open")]
     NoInput,
     #[error("{0}")]
     Refused(String),
+    #[error("{} was written by a later version of Wharf; run that version until its work has ended", .0.display())]
+    LaterVersion(PathBuf),
+}
+
+impl KeeperError {
+    pub(super) fn io(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |source| Self::Io { action: action.into(), source }
+    }
+}
+
+/// serde's own form for a path fails on bytes that are not UTF-8.
+pub(super) mod path_as_text {
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use crate::model::Text;
+
+    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        Text::from(path).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
+        Text::deserialize(deserializer).map(|text| text.as_path().into())
+    }
 }

@@ -9,6 +9,7 @@
 //! ```
 
 mod account;
+mod back_ends;
 mod command;
 mod daemon;
 mod http;
@@ -23,6 +24,7 @@ use std::{
 
 pub use self::{
     account::{Account, is_root},
+    back_ends::{back_ends, on_each_back_end},
     command::{Ran, Running},
     daemon::{Builder, Daemon},
     http::Reply,
