@@ -1,8 +1,14 @@
 //! Tests of the real binary with real processes: a module per subject.
+mod chaos;
+mod clock;
+mod disk;
 mod files;
 mod keeper;
+mod leaks;
 mod logs;
+mod recovery;
 mod retention;
 mod store;
+mod supervisor;
 
 pub mod support;
