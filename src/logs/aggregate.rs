@@ -113,7 +113,7 @@ impl Archive {
 
     /// Brings the copy of an allocation's logs up to date. With no `label`, it keeps any that it has.
     pub fn copy(&self, allocation: AllocationId, label: Option<Label>) -> io::Result<()> {
-        let names = Roots(vec![self.logs.clone()]).containers(allocation)?;
+        let names = Roots::at(self.logs.clone()).containers(allocation)?;
         if let Some(label) = label
             && !names.is_empty()
             && self.label(allocation)? != Some(label)
@@ -137,7 +137,7 @@ impl Archive {
     /// The allocations of an application. It reads the label of every allocation.
     pub fn members(&self, application: ApplicationId) -> io::Result<BTreeSet<AllocationId>> {
         let mut members = BTreeSet::new();
-        for id in Roots(vec![self.root.clone()]).allocations(|_| true)? {
+        for id in Roots::at(self.root.clone()).allocations(|_| true)? {
             members.extend(self.label(id)?.filter(|label| label.application == application).map(|_| id));
         }
         Ok(members)
@@ -146,7 +146,7 @@ impl Archive {
     /// Removes each segment that has outlived the retention by `now`, and the directories that this empties.
     pub fn expire(&self, now: SystemTime) -> io::Result<()> {
         let cutoff = now - self.retention;
-        let roots = Roots(vec![self.root.clone()]);
+        let roots = Roots::at(self.root.clone());
         for allocation in roots.allocations(|_| true)? {
             let Some(parent) = if_usable(self.directory(allocation))? else { continue };
             let mut kept = false;

@@ -4,6 +4,7 @@ mod aggregate;
 mod directory;
 mod format;
 mod merge;
+mod own;
 mod reader;
 mod start;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod writer;
 pub use aggregate::{Archive, Label, aggregate};
 pub use directory::Directory;
 pub use merge::{Merge, Piece};
+pub use own::OwnFiles;
 pub use reader::{Block, Log, Roots};
 pub use text::Printer;
 pub use watch::Bell;

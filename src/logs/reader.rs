@@ -12,7 +12,7 @@ use std::{
 };
 
 use super::{
-    Archive, Directory,
+    Archive, Directory, OwnFiles,
     directory::if_usable,
     format::{Index, MOST_SEGMENT_BYTES, Segment},
 };
@@ -21,31 +21,41 @@ use crate::model::{AllocationId, ContainerId, Layout, Name, Settings, Stream, Ti
 /// How often a read lists the files again when rotation keeps removing those that it had listed.
 const MOST_LISTINGS: usize = 8;
 
-/// The directories that hold `ALLOCATION/CONTAINER` directories: the node's own first, then any of copies.
 #[derive(Debug, Clone)]
-pub struct Roots(pub Vec<PathBuf>);
+pub struct Roots {
+    /// Those that hold `ALLOCATION/CONTAINER` directories: the node's own first, then any of copies.
+    pub directories: Vec<PathBuf>,
+    /// A container whose output is elsewhere.
+    pub own: Option<OwnFiles>,
+}
 
 impl Roots {
+    pub fn at(directory: PathBuf) -> Self {
+        Self { directories: vec![directory], own: None }
+    }
+
     pub fn of(settings: &Settings) -> Self {
         let copies = Archive::find(settings).map(|archive| archive.root().to_owned());
-        Self([Layout(settings.state_dir.clone()).logs()].into_iter().chain(copies).collect())
+        Self { directories: [Layout(settings.state_dir.clone()).logs()].into_iter().chain(copies).collect(), own: None }
     }
 
     /// With `attempt`, the log holds only that attempt's output.
     pub fn open(&self, id: &ContainerId, attempt: Option<u32>) -> io::Result<Log> {
         let mut directories = Vec::new();
-        for root in &self.0 {
+        for root in &self.directories {
             directories.extend(if_usable(Directory::of_container(&container_path(root, id)))?);
         }
-        let mut log = Log { directories, attempt, segments: Vec::new() };
+        let own = self.own.clone().filter(|own| own.container == *id);
+        let mut log = Log { directories, own, attempt, segments: Vec::new() };
         log.list()?;
         Ok(log)
     }
 
     /// Those of an allocation that have printed something.
     pub fn containers(&self, id: AllocationId) -> io::Result<BTreeSet<Name>> {
-        let mut names = BTreeSet::new();
-        for root in &self.0 {
+        let own = self.own.iter().map(|own| &own.container).filter(|own| own.allocation == id);
+        let mut names: BTreeSet<_> = own.map(|own| own.name.clone()).collect();
+        for root in &self.directories {
             if let Some(directory) = if_usable(Directory::beneath(root, id.to_string().as_ref()))? {
                 for name in directory.names()? {
                     names.extend(name?.to_str().and_then(|name| name.parse().ok()));
@@ -58,7 +68,7 @@ impl Roots {
     /// Those that have printed something and that are `wanted`.
     pub fn allocations(&self, wanted: impl Fn(AllocationId) -> bool) -> io::Result<BTreeSet<AllocationId>> {
         let mut ids = BTreeSet::new();
-        for root in &self.0 {
+        for root in &self.directories {
             if let Some(directory) = if_usable(Directory::beneath(root, Path::new("")))? {
                 for name in directory.names()? {
                     ids.extend(name?.to_str().and_then(|name| name.parse().ok()).filter(|id| wanted(*id)));
@@ -99,6 +109,7 @@ impl Block {
 /// One container's segments, as they were when it was opened. Open it again to see later ones.
 pub struct Log {
     directories: Vec<Directory>,
+    own: Option<OwnFiles>,
     attempt: Option<u32>,
     segments: Vec<Segment>,
 }
@@ -106,7 +117,8 @@ pub struct Log {
 impl Log {
     fn list(&mut self) -> io::Result<()> {
         self.segments.clear();
-        for directory in &self.directories {
+        self.segments.extend(self.own.iter().flat_map(OwnFiles::segments));
+        for directory in self.directories.iter().filter(|_| self.own.is_none()) {
             self.segments.extend(if_usable(Segment::list(directory))?.unwrap_or_default());
         }
         self.segments.retain(|segment| self.attempt.is_none_or(|attempt| attempt == segment.attempt));
@@ -134,8 +146,12 @@ impl Log {
 
     /// The segment's file, and the offset just past its last byte.
     pub(super) fn data(&self, segment: &Segment) -> io::Result<Option<(File, u64)>> {
-        let Some(file) = self.file(&segment.data_name())? else { return Ok(None) };
-        let end = segment.offset + file.metadata()?.len().min(MOST_SEGMENT_BYTES);
+        let (file, most) = match &self.own {
+            Some(own) => (own.open(segment.stream)?, u64::MAX),
+            None => (self.file(&segment.data_name())?, MOST_SEGMENT_BYTES),
+        };
+        let Some(file) = file else { return Ok(None) };
+        let end = segment.offset + file.metadata()?.len().min(most);
         Ok(Some((file, end)))
     }
 

@@ -41,7 +41,7 @@ impl Node {
     }
 
     fn roots(&self) -> Roots {
-        Roots(vec![self.logs()])
+        Roots::at(self.logs())
     }
 
     fn writer(&self, number: u64, cap: Size, attempt: u32) -> LogWriter {
@@ -242,7 +242,7 @@ fn a_followed_merge_holds_an_unfinished_line_until_it_ends() {
 #[tokio::test]
 async fn a_bell_rings_for_output_in_a_directory_that_does_not_exist_yet() {
     let node = Node::new();
-    let (bell, mut writer) = (Bell::new(node.logs()), node.writer(1, SMALL_CAP, 1));
+    let (bell, mut writer) = (Bell::new(&node.roots()), node.writer(1, SMALL_CAP, 1));
     for _ in 0..3 {
         bell.arm(&id(1));
         writer.write(Stdout, b"x", second(1));

@@ -15,7 +15,7 @@ use nix::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::reader::container_path;
+use super::reader::{Roots, container_path};
 use crate::model::ContainerId;
 
 /// How often a container is read when the user's inotify instances or watches have run out.
@@ -26,6 +26,8 @@ static WATCHES: LazyLock<Option<Arc<Watches>>> = LazyLock::new(Watches::start);
 /// Tells one follower which containers to read again.
 pub struct Bell {
     root: PathBuf,
+    /// A container whose output is not under the root.
+    polled: Option<ContainerId>,
     rung: Arc<Rung>,
 }
 
@@ -44,14 +46,18 @@ impl Rung {
 }
 
 impl Bell {
-    pub fn new(root: PathBuf) -> Self {
-        Self { root, rung: Arc::default() }
+    /// It watches the first of the roots.
+    pub fn new(roots: &Roots) -> Self {
+        let polled = roots.own.as_ref().map(|own| own.container.clone());
+        Self { root: roots.directories[0].clone(), polled, rung: Arc::default() }
     }
 
     /// Asks to hear once of the container's next output. Call it before reading, so that none falls between.
     pub fn arm(&self, container: &ContainerId) {
         let path = container_path(&self.root, container);
-        if WATCHES.as_ref().is_none_or(|watches| watches.arm(&path, &self.rung, container).is_err()) {
+        if self.polled.as_ref() == Some(container)
+            || WATCHES.as_ref().is_none_or(|watches| watches.arm(&path, &self.rung, container).is_err())
+        {
             self.rung.unwatched.lock().insert(container.clone());
         }
     }

@@ -61,6 +61,31 @@ fn a_launch_with_no_commands_holds_resources_with_no_process() {
 }
 
 #[test]
+fn wharfs_own_commands_take_a_yarn_container() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let container = master.grants(&node, 1, 256).remove(0);
+        let wharf = |arguments: &[&str]| cluster.spawn("wharf", &mut node.wharf(arguments));
+        let script = "echo one; until [ -e go ]; do sleep 0.05; done; echo two >&2; sleep 600";
+        master.start(&container, &format!("({script}) ><LOG_DIR>/stdout"));
+        master.reach(&container, "RUNNING");
+        assert!(wharf(&["ps"]).succeed().stdout.contains(&container.id));
+        let shown = show(cluster, &node, &container);
+        assert_eq!(shown["id"], container.id);
+        assert_eq!(shown["containers"][0]["id"], format!("{}/main", container.id));
+
+        let mut follower = wharf(&["logs", "-f", &container.id]);
+        wharf(&["exec", &container.id, "--", "touch", "go"]).succeed();
+        follower.wait_for_log("two");
+        wharf(&["stop", &container.id]).succeed();
+        let followed = follower.finish();
+        assert!(followed.stdout.ends_with("one\n") && followed.stderr.contains("two\n"), "{followed:?}");
+        assert_eq!(master.completed(&container)["exit"], -100);
+    });
+}
+
+#[test]
 fn a_hundred_commands_run_in_one_allocation_and_its_token_reaches_nothing_else() {
     cluster::run(Options::default(), |cluster| {
         let mut master = cluster.master();

@@ -97,7 +97,7 @@ fn copy(node: &Node, due: Due) -> io::Result<()> {
         return result;
     }
     let mut lookup = node.board.lookup();
-    for id in Roots(vec![node.layout.logs()]).allocations(|_| true)? {
+    for id in Roots::at(node.layout.logs()).allocations(|_| true)? {
         result = result.and(archive.copy(id, lookup.label(id).map_err(io::Error::other)?));
     }
     result

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use super::{CHUNK_BYTES, PACE, on_disk, scope::Scope};
 use crate::{
     actors::Node,
-    logs::{Bell, Merge, Piece, Printer, Roots},
+    logs::{Bell, Merge, Piece, Printer},
     model::{ContainerId, Event, EventKind, LogPiece, LogQuery, Text},
 };
 
@@ -44,8 +44,9 @@ struct Follower {
 impl Merged {
     pub async fn open(node: Node, scope: Scope, query: LogQuery) -> io::Result<Self> {
         let printer = (!query.json).then(|| Printer::new(&query));
-        let output = Output { merge: Merge::new(Roots::of(&node.settings), query.clone()), printer, drained: false };
-        let (bell, cursor) = (Bell::new(node.layout.logs()), node.board.lock().last_event());
+        let roots = scope.roots(&node)?;
+        let (bell, cursor) = (Bell::new(&roots), node.board.lock().last_event());
+        let output = Output { merge: Merge::new(roots, query.clone()), printer, drained: false };
         let mut follower = Follower { node, scope, query, bell, cursor, finished: false };
         follower.note_finish();
         let mut output = follower.add(follower.everything().await?, output).await?;

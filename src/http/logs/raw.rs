@@ -14,6 +14,7 @@ use crate::{
 
 pub struct Raw {
     node: Node,
+    roots: Roots,
     source: (ContainerId, Stream),
     query: LogQuery,
     printer: Printer,
@@ -29,15 +30,15 @@ pub struct Raw {
 impl Raw {
     /// Also gives the first bytes, and their offset.
     pub async fn open(node: Node, id: ContainerId, query: LogQuery) -> io::Result<(Self, u64, Vec<u8>)> {
-        let (roots, stream) = (Roots::of(&node.settings), query.stream.unwrap_or(Stream::Stdout));
-        let (source, asked) = ((id.clone(), stream), query.clone());
+        let (roots, stream) = (Scope::Container(id.clone()).roots(&node)?, query.stream.unwrap_or(Stream::Stdout));
+        let (source, asked, places) = ((id.clone(), stream), query.clone(), roots.clone());
         let (offset, until) = on_disk(move || {
-            let log = roots.open(&id, asked.attempt)?;
+            let log = places.open(&id, asked.attempt)?;
             Ok((log.start(stream, &asked)?, log.end(stream)?))
         })
         .await?;
-        let (printer, bell) = (Printer::new(&query), Bell::new(node.layout.logs()));
-        let mut feed = Self { node, source, query, printer, bell, offset, until, caught_up: false };
+        let (printer, bell) = (Printer::new(&query), Bell::new(&roots));
+        let mut feed = Self { node, roots, source, query, printer, bell, offset, until, caught_up: false };
         let block = feed.read().await?;
         if feed.query.offset.is_some() {
             feed.offset = block.offset;
@@ -81,7 +82,7 @@ impl Raw {
     }
 
     async fn read(&mut self) -> io::Result<Block> {
-        let (roots, (id, stream), offset) = (Roots::of(&self.node.settings), self.source.clone(), self.offset);
+        let (roots, (id, stream), offset) = (self.roots.clone(), self.source.clone(), self.offset);
         let (attempt, timed) = (self.query.attempt, self.query.timestamps);
         // A time is many times longer than the shortest line.
         let most = if timed { CHUNK_BYTES / 8 } else { CHUNK_BYTES };

@@ -9,8 +9,8 @@ use crate::{
         access::Caller,
         errors::{Answer, not_found},
     },
-    logs::{Archive, Label, Roots},
-    model::{AllocationId, ApplicationId, ContainerId, Event, records::Entry},
+    logs::{Archive, Label, OwnFiles, Roots},
+    model::{AllocationId, ApplicationId, ContainerId, Event, Name, records::Entry},
 };
 
 #[derive(Clone)]
@@ -71,6 +71,23 @@ impl Scope {
         }
     }
 
+    /// Where its logs are. It may block on the disk.
+    pub fn roots(&self, node: &Node) -> io::Result<Roots> {
+        let own = |entry: &Entry, _: &State| {
+            let record = &entry.allocation;
+            // One that was added by a request, and so has a receipt, is captured like any other.
+            entry.container(&Name::main()).filter(|main| main.receipt.is_none())?;
+            Some(OwnFiles {
+                container: ContainerId { allocation: record.id, name: Name::main() },
+                directory: record.outside.as_ref()?.log_dir.clone()?,
+                user: record.spec.user.clone(),
+                since: record.submitted.wall,
+            })
+        };
+        let own = self.allocation().map(|id| node.board.read(id, own)).transpose().map_err(io::Error::other)?;
+        Ok(Roots { own: own.flatten().flatten(), ..Roots::of(&node.settings) })
+    }
+
     /// The container of this scope that an event is about.
     pub fn subject(&self, event: &Event) -> Option<ContainerId> {
         let id = ContainerId { allocation: event.allocation?, name: event.container.clone()? };
@@ -128,7 +145,7 @@ impl Scope {
             Self::Allocation(id) => [*id].into(),
             Self::Application(id) => members(node, *id)?,
         };
-        let roots = Roots::of(&node.settings);
+        let roots = self.roots(node)?;
         for allocation in allocations {
             found.extend(roots.containers(allocation)?.into_iter().map(|name| ContainerId { allocation, name }));
         }

@@ -87,6 +87,8 @@ pub struct Outside {
     pub note: serde_json::Value,
     /// Where all its containers start and its files go. The granter makes and removes it.
     pub work_dir: PathBuf,
+    /// `ROOT/APPLICATION/CONTAINER`, where the container `main` writes its own logs.
+    pub log_dir: Option<PathBuf>,
     /// False reserves its memory without limiting it.
     pub limit_memory: bool,
     /// Until the granter has acknowledged its end, it stays among the live records.

@@ -198,6 +198,7 @@ impl Manager {
             id,
             note: note.to_json(),
             work_dir: note.places.as_ref().map(|places| places.work.clone()).unwrap_or_default(),
+            log_dir: note.places.as_ref().map(|places| places.log.clone()),
             limit_memory: self.settings.limit_memory,
             acknowledged: false,
         };
