@@ -259,8 +259,8 @@ fn aggregated_logs_outlast_the_local_ones_and_the_record_until_they_expire() {
     assert_eq!(daemon.wharf(["logs", "-f", &format!("{id}/main")]).ok(), "kept\n");
     assert_eq!(daemon.wharf(["logs", "-f", &array]).ok(), "task 1\ntask 2\ntask 3\n");
     if is_root() {
-        daemon.wharf_as(Account::FIRST, ["logs", &id]).exits(125);
-        daemon.wharf_as(Account::FIRST, ["logs", &array]).exits(125);
+        daemon.wharf_as(Account::FIRST, ["logs", &id]).exits(1).says("there is no");
+        daemon.wharf_as(Account::FIRST, ["logs", &array]).exits(1).says("there is no");
     }
 
     daemon.reconfigure(|builder| builder.setting("aggregate_retention", "1s"));
@@ -342,7 +342,7 @@ fn users_read_only_their_own_logs() {
     let id = daemon.wharf_as(Account::FIRST, ["submit", "--", "echo", "mine"]).line();
     assert_eq!(daemon.wharf_as(Account::FIRST, ["logs", "-f", &id]).ok(), "mine\n");
     for target in [id.clone(), format!("{id}/main"), format!("app-{id}")] {
-        assert_eq!(daemon.wharf_as(Account::SECOND, ["logs", &target]).exits(125).text(), "");
+        assert_eq!(daemon.wharf_as(Account::SECOND, ["logs", &target]).exits(1).says("there is no").text(), "");
         assert_eq!(daemon.wharf(["logs", &target]).ok(), "mine\n");
     }
 }
