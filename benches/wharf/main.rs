@@ -4,6 +4,12 @@
 
 mod decisions;
 mod estimates;
+mod floor;
+mod footprint;
+mod launching;
+mod peers;
+mod probes;
+mod scale;
 mod sharing;
 mod support;
 mod workload;
@@ -13,6 +19,21 @@ use std::{env, process::ExitCode};
 type Benchmark = fn() -> support::Outcome;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
+    ("rate", launching::rate),
+    ("requests", launching::requests),
+    ("latency", launching::latency),
+    ("peers", peers::all),
+    ("threads", launching::threads),
+    ("memory", footprint::memory),
+    ("idle-cpu", footprint::idle_cpu),
+    ("large-array", footprint::large_array),
+    ("recovery", footprint::recovery),
+    ("small-node", scale::small),
+    ("many-queued", scale::queued),
+    ("many-finished", scale::finished),
+    ("many-running", scale::running),
+    ("large-logs", scale::logs),
+    ("endurance", footprint::endurance),
     ("decisions", decisions::cost_by_queue_length),
     ("submissions", decisions::ten_thousand_submissions),
     ("yielding", sharing::yielding),
@@ -24,6 +45,9 @@ fn main() -> ExitCode {
     let names: Vec<_> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     if workload::run_if_asked(&names) {
         return ExitCode::SUCCESS;
+    }
+    if let Some(measured) = peers::run_if_asked(&names) {
+        return measured.inspect_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let known: Vec<_> = BENCHMARKS.iter().map(|(name, _)| *name).collect();
     if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {

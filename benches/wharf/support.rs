@@ -3,7 +3,8 @@
 use std::{
     error::Error,
     fmt::Display,
-    process::{Child, Command, Stdio},
+    path::Path,
+    process::{Child, Command},
     thread,
     time::{Duration, Instant},
 };
@@ -11,6 +12,8 @@ use std::{
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 use wharfd::{client::Client, model::ShutdownRequest};
+
+use crate::{floor, probes};
 
 pub type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -20,25 +23,69 @@ pub const WHARF: &str = env!("CARGO_BIN_EXE_wharf");
 pub struct Daemon {
     pub client: Client,
     process: Child,
-    _state_dir: TempDir,
+    start: Command,
+    state_dir: TempDir,
 }
 
 impl Daemon {
     /// Starts one with these flags beside its state directory, which is on the build's disk.
     pub fn start(flags: &[&str]) -> Outcome<Self> {
+        Self::start_with(flags, &[])
+    }
+
+    pub fn start_with(flags: &[&str], variables: &[(&str, &str)]) -> Outcome<Self> {
         let state_dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-        let mut command = Command::new(WHARF);
-        command.args(["daemon", "--config", "/dev/null", "--leak-grace", "10s", "--state-dir"]).arg(state_dir.path());
-        let process = command.args(flags).env("WHARF_LOG_LEVEL", "error").stdin(Stdio::null()).spawn()?;
-        let daemon = Self { client: Client::local(state_dir.path()), process, _state_dir: state_dir };
-        let began = Instant::now();
-        while let Err(error) = daemon.client.node() {
-            if began.elapsed() > Duration::from_secs(10) {
+        let mut start = floor::command(&[&[WHARF, "daemon", "--config", "/dev/null"], flags].concat());
+        // The shortest grace at which keepers check no more often than they do by default.
+        start.env("WHARF_STATE_DIR", state_dir.path()).env("WHARF_LEAK_GRACE", "2m").env("WHARF_LOG_LEVEL", "error");
+        let process = start.envs(variables.iter().copied()).spawn()?;
+        let daemon = Self { client: Client::local(state_dir.path()), process, start, state_dir };
+        daemon.until_it_answers().map(|()| daemon)
+    }
+
+    fn until_it_answers(&self) -> Outcome {
+        let (client, began) = (self.client.clone().with_patience(Duration::ZERO), Instant::now());
+        while let Err(error) = client.node() {
+            if began.elapsed() > Duration::from_secs(60) {
                 return Err(error.into());
             }
-            thread::sleep(Duration::from_millis(5));
+            thread::sleep(Duration::from_millis(1));
         }
-        Ok(daemon)
+        Ok(())
+    }
+
+    pub fn kill(&mut self) -> Outcome {
+        self.process.kill()?;
+        Ok(self.process.wait().map(drop)?)
+    }
+
+    pub fn start_again(&mut self) -> Outcome {
+        self.process = self.start.spawn()?;
+        self.until_it_answers()
+    }
+
+    pub fn state_dir(&self) -> &Path {
+        self.state_dir.path()
+    }
+
+    /// The daemon, its zygote and its keepers.
+    pub fn processes(&self) -> Vec<u32> {
+        probes::processes("wharf", &self.state_dir().display().to_string())
+    }
+
+    pub fn command(&self, words: &[&str]) -> Command {
+        let mut command = floor::command(&[&[WHARF], words].concat());
+        command.env("WHARF_STATE_DIR", self.state_dir());
+        command
+    }
+
+    /// Runs `wharf WORDS`, and gives what it printed.
+    pub fn wharf(&self, words: &[&str]) -> Outcome<String> {
+        let ran = self.command(words).output()?;
+        if !ran.status.success() {
+            return Err(format!("wharf {words:?}: {}", String::from_utf8_lossy(&ran.stderr)).into());
+        }
+        Ok(String::from_utf8(ran.stdout)?)
     }
 }
 
