@@ -18,7 +18,7 @@ use wharfd::{
     model::{Allocation, ApplicationId, Container, ListQuery, Reason, Selection, Step, Timestamp, Until},
 };
 
-use crate::support::{Daemon, cgroup_roots_of, on_each_back_end, processes_of, send_signal, until, within};
+use crate::support::{Daemon, cgroup_roots_of, processes_of, send_signal, until, with_each_back_end, within};
 
 /// Its arguments are a key, how long to sleep and the code to exit with. It leaves a child behind.
 const COMMAND: &str = r#"echo "$0.${WHARF_INDEX:-0} $PPID" >> ledger; setsid sleep 999 & sleep $1; exit $2"#;
@@ -148,7 +148,7 @@ fn judge(
 
 #[test]
 fn every_acknowledged_command_runs_exactly_once_whatever_is_killed() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let (kills, seed) = (setting("CHAOS_KILLS", 15), setting("CHAOS_SEED", 1));
         println!("CHAOS_SEED={seed}");
         let mut daemon = builder.flags(["--faults"]).setting("mem", "2G").setting("max_history", 10_000_000).start();

@@ -7,7 +7,7 @@ use serde_json::json;
 use wharfd::model::{AllocationState, Reason};
 
 use crate::support::{
-    Daemon, cgroup_roots_of, is_alive, is_root, keeper_of, on_each_back_end, processes_of, send_signal, skip, until,
+    Daemon, cgroup_roots_of, is_alive, is_root, keeper_of, processes_of, send_signal, skip, until, with_each_back_end,
     within,
 };
 
@@ -17,7 +17,7 @@ const SHORT_GRACE: [&str; 2] = ["--leak-grace", "4s"];
 
 #[test]
 fn a_keeper_ends_its_work_when_the_daemon_stays_away() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let mut daemon = builder.flags(SHORT_GRACE).start();
         let (tree, patient) = (daemon.start_tree(&[]), daemon.start_tree(&["--leak-grace", "1h"]));
         let (keeper, cgroups) = (keeper_of(tree.main), cgroup_roots_of(tree.main));
@@ -39,7 +39,7 @@ fn a_keeper_ends_its_work_when_the_daemon_stays_away() {
 
 #[test]
 fn a_keeper_ends_its_work_when_the_daemon_hangs() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let mut daemon = builder.flags(SHORT_GRACE).start();
         let tree = daemon.start_tree(&[]);
         daemon.signal(Signal::SIGSTOP);
@@ -57,7 +57,7 @@ fn a_leak_grace_above_the_limit_is_refused() {
 
 #[test]
 fn a_process_that_is_wrongly_recorded_as_finished_is_stopped() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let daemon = builder.flags(["--faults"]).flags(SHORT_GRACE).start();
         let held = daemon.wharf(["alloc"]).line();
         let start = |name| {
@@ -94,7 +94,7 @@ fn a_suspend_past_the_leak_grace_kills_nothing_whichever_wakes_first() {
 
 #[test]
 fn a_dead_keepers_service_is_ended_as_lost_before_it_starts_again() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let daemon = builder.start();
         let service = "exec 9> lock; flock -n 9 || echo two >> ledger; echo up >> ledger; setsid sleep 999 & wait";
         let id = daemon.submit_script(&["--restart", "always", "--restart-backoff", "1ms"], service);
@@ -110,7 +110,7 @@ fn a_dead_keepers_service_is_ended_as_lost_before_it_starts_again() {
 
 #[test]
 fn the_next_start_sweeps_up_after_a_daemon_and_keeper_that_were_both_killed() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let mut daemon = builder.start();
         let tree = daemon.start_tree(&[]);
         daemon.kill();
@@ -124,7 +124,7 @@ fn the_next_start_sweeps_up_after_a_daemon_and_keeper_that_were_both_killed() {
 
 #[test]
 fn doctor_lists_leaks_while_the_daemon_is_down_and_cleans_them() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let mut daemon = builder.start();
         let (orphan, kept) = (daemon.start_tree(&[]), daemon.start_tree(&[]));
         let cgroups = cgroup_roots_of(orphan.main);
@@ -142,7 +142,7 @@ fn doctor_lists_leaks_while_the_daemon_is_down_and_cleans_them() {
 
 #[test]
 fn work_is_re_adopted_when_the_state_is_deleted_and_another_daemons_is_untouched() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let (mut daemon, other) = (builder.clone().start(), builder.start());
         let (tree, others) = (daemon.start_tree(&["--mem", "64M", "--tag", "kept"]), other.start_tree(&[]));
         let mut highest = daemon.submit_script(&[], "true");
@@ -177,7 +177,7 @@ fn a_bystander_that_takes_a_dead_containers_pid_gets_no_signal() {
     if !is_root() {
         return skip("choosing a pid needs root");
     }
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let daemon = builder.prepare();
         let shown = daemon.in_namespaces(
             r#"up

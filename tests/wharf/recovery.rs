@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use wharfd::model::{AllocationState, Reason, Step, Until};
 
-use crate::support::{Daemon, Running, is_root, on_each_back_end, skip, until};
+use crate::support::{Daemon, Running, is_root, skip, until, with_each_back_end};
 
 const GATE: &str = "until [ -e go ]; do sleep 0.02; done";
 
@@ -26,7 +26,7 @@ fn output_and_exit_code_from_while_the_daemon_was_down_are_kept() {
 
 #[test]
 fn a_tree_is_stopped_whole_after_a_restart() {
-    on_each_back_end(|builder| {
+    with_each_back_end(|builder| {
         let mut daemon = builder.start();
         let tree = daemon.start_tree(&[]);
         daemon.restart();

@@ -3,18 +3,13 @@
 use std::{fs, path::PathBuf};
 
 use serde_json::Value;
-use wharfd::model::{Isolation, Outcome, Until};
+use wharfd::model::{Outcome, Until};
 
-use super::{Builder, Daemon, Ran, is_alive, processes_of, skip, until};
+use super::{Builder, Daemon, Ran, is_alive, on_each_back_end, processes_of, until};
 
-/// Runs a test on the machine's cgroups, and then on the polling back end.
-pub fn on_each_back_end(test: impl Fn(Builder)) {
-    if Daemon::start().node().isolation == Isolation::Polling {
-        skip("no cgroup is delegated to this user, so only the polling back end is tested");
-    } else {
-        test(Daemon::builder());
-    }
-    test(Daemon::builder().setting("isolation", "polling"));
+/// Runs a test once for each back end, with a builder that is set to it.
+pub fn with_each_back_end(test: impl Fn(Builder)) {
+    on_each_back_end(|isolation| test(Daemon::builder().setting("isolation", isolation.as_str())));
 }
 
 pub fn parent_of(pid: u32) -> Option<u32> {
