@@ -3,6 +3,7 @@ mod chaos;
 mod clock;
 mod disk;
 mod files;
+mod isolation;
 mod keeper;
 mod leaks;
 mod logs;
