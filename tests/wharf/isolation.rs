@@ -7,9 +7,9 @@ use std::{
     process::Command,
 };
 
-use wharfd::model::{Container, ContainerState, Enforcer, Isolation, Outcome, Reason, Until};
+use wharfd::model::{Container, ContainerState, Enforcer, Isolation, Node, Outcome, Reason, Until};
 
-use crate::support::{Account, Daemon, Ran, Running, is_alive, is_root, on_each_back_end, until};
+use crate::support::{Account, Daemon, Ran, Running, for_each_isolation, is_alive, is_root, until};
 
 /// Touches this many MiB, and keeps them in use for good.
 fn hog(mib: u32) -> String {
@@ -23,7 +23,7 @@ fn holder(mib: u32, name: &str) -> String {
 }
 
 fn on_each(test: impl Fn(&Daemon)) {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let daemon = Daemon::builder().setting("isolation", isolation.as_str()).setting("stop_grace", "10m").start();
         assert_eq!(daemon.node().isolation, isolation);
         test(&daemon);
@@ -169,7 +169,7 @@ fn the_keeper_is_not_charged_to_work_that_prints_without_pause() {
 
 #[test]
 fn memory_is_limited_while_the_daemon_is_down() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let mut daemon = Daemon::builder().setting("isolation", isolation.as_str()).start();
         let id = submit(
             &daemon,
@@ -214,7 +214,7 @@ fn stopping_one_sibling_ends_its_tree_and_leaves_the_other_alone() {
 
 #[test]
 fn the_kernel_caps_cpu_and_processes() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let daemon = Daemon::builder().setting("isolation", isolation.as_str()).setting("max_processes", 8).start();
         let enforcement = daemon.node().enforcement;
         if enforcement.processes == Enforcer::Kernel {
@@ -230,10 +230,10 @@ fn the_kernel_caps_cpu_and_processes() {
 }
 
 fn assert_polls(daemon: &Daemon) {
-    let node = daemon.node();
+    let node: Node = daemon.wharf(["node", "--json"]).json();
     assert_eq!((node.isolation, node.enforcement.memory), (Isolation::Polling, Enforcer::Polling));
     assert_eq!((node.enforcement.cpu_cap, node.enforcement.processes), (Enforcer::Nobody, Enforcer::Nobody));
-    assert_eq!(outcome(daemon, &submit(daemon, &["--mem", "32M"], &hog(200))).reason, Reason::Oom);
+    daemon.wharf(["run", "--mem", "32M", "--", "sh", "-c", &hog(200)]).exits(137).says("memory");
     assert_eq!(daemon.wharf(["run", "--mem", "32M", "--", "echo", "hello"]).line(), "hello");
 }
 

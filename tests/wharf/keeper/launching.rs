@@ -18,11 +18,11 @@ use wharfd::{
 };
 
 use super::rig::Rig;
-use crate::support::{Account, back_ends, is_alive, is_root, on_each_back_end, skip};
+use crate::support::{Account, back_ends, for_each_isolation, is_alive, is_root, skip};
 
 #[test]
 fn a_program_gets_what_its_launch_names_and_nothing_else() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let run = rig.script_with(1, "echo $(umask) $(ulimit -n) >said; exec sleep 999", |start| {
             start.launch.env = Arc::new([("A".into(), "base".into()), ("B".into(), "b=\n".into())].into());
@@ -48,7 +48,7 @@ fn a_program_gets_what_its_launch_names_and_nothing_else() {
 
 #[test]
 fn failures_to_start_name_their_cause() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         for (name, text, mode) in [("plain", "exit 7", 0o755), ("data", "", 0o644), ("odd", "#!/no/such\n", 0o755)] {
             fs::write(rig.path(name), text).unwrap();
@@ -74,7 +74,7 @@ fn another_users_work_has_that_users_rights_and_a_private_directory() {
     if !is_root() {
         return skip("needs root");
     }
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let user = Arc::new(users::by_uid(Account::FIRST.uid, Account::FIRST.gid).unwrap());
         let private = rig.settings.state_dir.join("work/1");
@@ -96,7 +96,7 @@ fn another_users_work_has_that_users_rights_and_a_private_directory() {
 
 #[test]
 fn one_keeper_serves_allocations_in_turn_and_leaves_nothing() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let mut rig = Rig::new(isolation);
         let mut keepers = Vec::new();
         for allocation in 0..20 {
@@ -157,7 +157,7 @@ fn attach(rig: &Rig, script: &str) -> (RunId, BufReader<UnixStream>) {
 
 #[test]
 fn an_attached_run_obeys_its_client_and_ends_with_it() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let (_, mut client) = attach(&rig, "trap 'exit 3' USR1; echo $$; while :; do sleep 0.1; done");
         rig.pid_in("out");
@@ -178,7 +178,7 @@ fn an_attached_run_obeys_its_client_and_ends_with_it() {
 
 #[test]
 fn a_probe_passes_fails_or_is_killed_whole_at_its_deadline() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let run = rig.script(1, "sleep 999");
         let probe = |script, limit: Option<u64>| {

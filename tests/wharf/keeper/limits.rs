@@ -9,7 +9,7 @@ use wharfd::{
 };
 
 use super::rig::Rig;
-use crate::support::{PATIENCE, is_alive, on_each_back_end};
+use crate::support::{PATIENCE, for_each_isolation, is_alive};
 
 const ONE: AllocationId = AllocationId(1);
 /// Holds 30 MiB, while it waits to write to a pipe that is full.
@@ -25,7 +25,7 @@ fn usage_until(rig: &Rig, what: &str, wanted: impl Fn(Usage) -> bool) {
 
 #[test]
 fn the_first_cause_stands_and_a_later_stop_shortens_the_grace() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let run = rig.script(1, "trap 'echo $$ >termed' TERM; echo $$ >ready; while :; do sleep 0.1; done");
         rig.pid_in("ready");
@@ -39,7 +39,7 @@ fn the_first_cause_stands_and_a_later_stop_shortens_the_grace() {
 
 #[test]
 fn children_keep_their_grace_when_the_main_process_goes_first() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let child = "trap \"sleep 0.3; echo done >tidied; exit\" TERM; echo $$ >ready; while :; do sleep 0.1; done";
         let run = rig.script(1, &format!("setsid sh -c '{child}' & wait"));
@@ -51,7 +51,7 @@ fn children_keep_their_grace_when_the_main_process_goes_first() {
 
 #[test]
 fn a_deadline_stops_the_run() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let deadline = Some(clock::moment() + Duration::from_millis(200));
         let run = rig.script_with(1, "exec sleep 999", |start| start.launch.deadline = deadline);
@@ -61,7 +61,7 @@ fn a_deadline_stops_the_run() {
 
 #[test]
 fn a_frozen_allocation_uses_no_cpu_and_can_still_be_stopped_gently() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let run = rig.script(1, "trap 'exit 5' TERM; while :; do :; done");
         for frozen in [true, false, true] {
@@ -75,7 +75,7 @@ fn a_frozen_allocation_uses_no_cpu_and_can_still_be_stopped_gently() {
 
 #[test]
 fn memory_shrinks_only_down_to_what_is_in_use() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let run = rig.script(1, HOLD);
         usage_until(&rig, "it holds its memory", |usage| usage.memory_bytes >= 30 << 20);
@@ -95,7 +95,7 @@ fn memory_shrinks_only_down_to_what_is_in_use() {
 
 #[test]
 fn the_kernel_is_told_to_kill_opportunistic_work_first_and_keepers_last() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let score =
             |pid| fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap().trim().parse::<i32>().unwrap();
@@ -114,7 +114,7 @@ fn the_kernel_is_told_to_kill_opportunistic_work_first_and_keepers_last() {
 
 #[test]
 fn what_one_allocation_left_in_memory_does_not_count_against_the_next() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let (rig, shared) = (Rig::new(isolation), tempfile::tempdir_in("/dev/shm").unwrap());
         let limited = |allocation, script: &str| {
             let outcome =
@@ -129,7 +129,7 @@ fn what_one_allocation_left_in_memory_does_not_count_against_the_next() {
 
 #[test]
 fn idle_work_yields_the_cpu_until_it_is_promoted() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let own = nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
         let core = (0..).find(|&core| own.is_set(core).unwrap()).unwrap();

@@ -10,14 +10,14 @@ use wharfd::{
 };
 
 use super::rig::Rig;
-use crate::support::{back_ends, is_alive, on_each_back_end, send_signal, until};
+use crate::support::{back_ends, for_each_isolation, is_alive, send_signal, until};
 
 /// Leaves an orphan in a session of its own.
 const TREE: &str = "(setsid sleep 999 & echo $! >orphan); exec sleep 999";
 
 #[test]
 fn work_and_its_exits_survive_the_daemon() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let mut rig = Rig::new(isolation);
         let (stays, ends) = (rig.script(1, TREE), rig.script(2, "until [ -e go ]; do sleep 0.05; done; exit 9"));
         let (pid, orphan, leaving) = (rig.running(stays), rig.pid_in("orphan"), rig.keeper_of(ends));
@@ -35,7 +35,7 @@ fn work_and_its_exits_survive_the_daemon() {
 
 #[test]
 fn a_start_that_races_the_daemons_death_happens_exactly_once() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let mut rig = Rig::new(isolation);
         let mut random = fastrand::Rng::with_seed(3);
         for allocation in 0..30 {
@@ -58,7 +58,7 @@ fn a_start_that_races_the_daemons_death_happens_exactly_once() {
 
 #[test]
 fn a_killed_keepers_work_is_gone_before_it_is_called_lost() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let rig = Rig::new(isolation);
         let (run, bystander) = (rig.script(1, TREE), rig.script(2, "sleep 999"));
         let (pid, orphan) = (rig.running(run), rig.pid_in("orphan"));
@@ -74,7 +74,7 @@ fn a_killed_keepers_work_is_gone_before_it_is_called_lost() {
 #[test]
 fn with_both_dead_the_next_start_or_the_doctor_sweeps() {
     for doctor in [false, true] {
-        on_each_back_end(|isolation| {
+        for_each_isolation(|isolation| {
             let mut rig = Rig::new(isolation);
             let run = rig.script(1, TREE);
             let (orphan, keeper) = (rig.pid_in("orphan"), rig.keeper_of(run));
@@ -95,7 +95,7 @@ fn with_both_dead_the_next_start_or_the_doctor_sweeps() {
 
 #[test]
 fn work_is_adopted_again_after_the_whole_state_directory_is_deleted() {
-    on_each_back_end(|isolation| {
+    for_each_isolation(|isolation| {
         let (mut rig, other) = (Rig::new(isolation), Rig::new(isolation));
         let (run, others) = (rig.script(7, "sleep 999"), other.script(8, "sleep 999"));
         let pid = rig.running(run);

@@ -15,7 +15,7 @@ pub fn back_ends() -> Vec<Isolation> {
 }
 
 /// Runs `test` once for each, and says which in the output of a failure.
-pub fn on_each_back_end(test: impl Fn(Isolation)) {
+pub fn for_each_isolation(test: impl Fn(Isolation)) {
     for isolation in back_ends() {
         eprintln!("-- on {isolation}");
         test(isolation);

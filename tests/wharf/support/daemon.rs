@@ -137,7 +137,11 @@ impl Daemon {
         self.child = Some(command.spawn().unwrap());
         until("the daemon answers", || {
             assert!(self.is_running(), "the daemon exited as it started");
-            self.client().with_patience(Duration::ZERO).node().is_ok()
+            // Another user's daemon answers with a refusal.
+            self.client()
+                .with_patience(Duration::ZERO)
+                .node()
+                .map_or_else(|error| error.code().is_some() && !error.is_transient(), |_| true)
         });
     }
 

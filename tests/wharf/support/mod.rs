@@ -25,7 +25,7 @@ use std::{
 
 pub use self::{
     account::{Account, is_root},
-    back_ends::{back_ends, on_each_back_end},
+    back_ends::{back_ends, for_each_isolation},
     command::{Ran, Running},
     daemon::{Builder, Daemon},
     http::Reply,
