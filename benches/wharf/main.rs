@@ -2,6 +2,7 @@
 //!
 //! They measure the whole machine, so run them on one that is otherwise idle.
 
+mod capture;
 mod decisions;
 mod estimates;
 mod floor;
@@ -10,6 +11,7 @@ mod launching;
 mod peers;
 mod probes;
 mod scale;
+mod files;
 mod sharing;
 mod support;
 mod workload;
@@ -39,6 +41,9 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("yielding", sharing::yielding),
     ("utilization", sharing::utilization),
     ("estimates", estimates::accuracy),
+    ("cached-file", files::cached_file),
+    ("unpacking", files::unpacking),
+    ("log-capture", capture::log_capture),
 ];
 
 fn main() -> ExitCode {

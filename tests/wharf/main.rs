@@ -4,11 +4,15 @@ mod clock;
 mod disk;
 mod files;
 mod isolation;
+mod jobs;
 mod keeper;
 mod leaks;
 mod logs;
 mod recovery;
+mod redis;
+mod replacing;
 mod retention;
+mod services;
 mod store;
 mod supervisor;
 

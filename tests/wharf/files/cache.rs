@@ -11,9 +11,10 @@ use wharfd::{
 
 use super::{
     archives::{self, PACKAGE},
-    rig::{APPLICATION, Rig, block_on, read, sha256, until},
+    rig::{APPLICATION, Rig, block_on, read, sha256},
     server::{Page, Server},
 };
+use crate::support::until;
 
 /// Rewrites a file as a careful vandal would: the same length, and the old time put back.
 fn tamper(path: &Path) {

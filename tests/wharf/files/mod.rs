@@ -2,6 +2,7 @@
 
 mod archives;
 mod cache;
+mod launches;
 mod placing;
 mod rig;
-mod server;
+pub mod server;

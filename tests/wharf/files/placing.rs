@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use nix::{sys::stat::Mode, unistd::Uid};
+use nix::sys::stat::Mode;
 use serde_json::json;
 use wharfd::{
     files::{Placement, Verdict, remove_tree},
@@ -19,11 +19,12 @@ use super::{
     rig::{Rig, block_on, files_beneath, read, sha256},
     server::{Page, Server},
 };
+use crate::support::{is_root, skip};
 
 /// An account that is not root: the test's own if it can't be another.
 fn ordinary(rig: &Rig) -> Arc<User> {
     let stranger = User { name: "stranger".into(), uid: 54_321, gid: 54_321, groups: vec![], home: "/".into() };
-    if Uid::effective().is_root() { Arc::new(stranger) } else { rig.user.clone() }
+    if is_root() { Arc::new(stranger) } else { rig.user.clone() }
 }
 
 #[test]
@@ -173,7 +174,7 @@ fn a_rollback_brings_back_the_old_bytes_though_the_source_was_edited() {
 #[test]
 fn a_directory_on_another_mount_is_filled_and_emptied_too() {
     let rig = Rig::new();
-    let Ok(elsewhere) = tempfile::tempdir_in("/dev/shm") else { return eprintln!("SKIPPED: /dev/shm is not usable") };
+    let Ok(elsewhere) = tempfile::tempdir_in("/dev/shm") else { return skip("/dev/shm is not usable") };
     let mut placement = rig.placement(json!([{"source": rig.write("it", archives::tar(PACKAGE)), "archive": true}]));
     placement.directory = elsewhere.path().join("application/container");
     rig.try_place(&placement).unwrap();

@@ -6,8 +6,6 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    thread,
-    time::{Duration, Instant},
 };
 
 use serde_json::Value;
@@ -18,6 +16,8 @@ use wharfd::{
     model::{AllocationId, ApplicationId, Layout, Settings, User},
     platform::users,
 };
+
+use crate::support::until;
 
 pub const APPLICATION: ApplicationId = ApplicationId(1_000);
 
@@ -125,13 +125,4 @@ pub fn files_beneath(path: &Path) -> Vec<PathBuf> {
 
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
-}
-
-#[track_caller]
-pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while !holds() {
-        assert!(Instant::now() < deadline, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(5));
-    }
 }

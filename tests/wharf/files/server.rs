@@ -6,12 +6,11 @@ use std::{
     net::{SocketAddr, TcpListener, TcpStream},
     sync::Arc,
     thread,
-    time::Duration,
 };
 
 use parking_lot::{Condvar, Mutex};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+use crate::support::PATIENCE;
 
 #[derive(Clone, Default)]
 pub struct Page {
