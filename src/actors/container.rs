@@ -5,7 +5,9 @@ use std::{ops::ControlFlow, rc::Rc, sync::Arc};
 use actix::{Context, Handler, Message};
 
 use super::{
-    Node, allocation, checks,
+    Node, allocation,
+    board::State,
+    checks,
     launcher::Launcher,
     supervision::{Key, supervised},
     timers::{Chore, lease_runs_out, sleep_until},
@@ -104,6 +106,20 @@ pub fn news(record: &ContainerRecord, status: Option<RunStatus>) -> Option<Conta
     }
 }
 
+/// Applies an event. An end past the allocation's time limit is final whatever the restart policy,
+/// though the keeper may report it before the allocation's own timer has fired.
+pub fn take_in(state: &mut State, id: &ContainerId, event: ContainerEvent) {
+    if let ContainerEvent::Ended { outcome, at } = &event
+        && let Some(deadline) = state.entry(id.allocation).and_then(|entry| entry.allocation.deadline())
+        && deadline <= at.moment
+        && state.container(id).is_some_and(ContainerRecord::is_underway)
+    {
+        let cause = Cause::new(outcome.reason, outcome.message.clone());
+        state.apply_to_container(id, ContainerEvent::Stop(Stop { cause, kill_at: deadline, then: Then::Finish }));
+    }
+    state.apply_to_container(id, event);
+}
+
 impl ContainerActor {
     fn start(&mut self, context: &mut Context<Self>) {
         self.advance(context);
@@ -126,7 +142,7 @@ impl ContainerActor {
             }
             _ => None,
         };
-        state.apply_to_container(&self.id, event);
+        take_in(&mut state, &self.id, event);
         step.into_iter().for_each(|step| self.launcher.faults.reach(step));
     }
 

@@ -64,7 +64,7 @@ pub fn recover(launcher: &Launcher, trust: Trust, boot: String) {
                 let run = record.run;
                 state.forget_after_commit(run);
             }
-            state.apply_to_container(&id, event);
+            container::take_in(&mut state, &id, event);
         }
     }
     state.set_marks(IdSet::default());

@@ -68,7 +68,7 @@ fn rollback_returns_to_the_last_commit_across_a_crash_of_the_daemon() {
     };
     replace(&daemon, "two");
     daemon.wharf(["commit", &id]).ok();
-    daemon.wharf(["rollback", &id]).exits(125).says("no uncommitted");
+    daemon.wharf(["rollback", &id]).exits(1).says("no uncommitted");
     replace(&daemon, "three");
     replace(&daemon, "four");
     assert_starts(&daemon, &id, "one two three four");

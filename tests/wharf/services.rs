@@ -176,7 +176,8 @@ fn a_time_limit_holds_while_the_daemon_is_away() {
     until("it is ended", || !is_alive(pid));
     daemon.start_again();
     daemon.wharf(["wait", &id]).exits(143);
-    assert_eq!(daemon.allocation(&id).outcome.unwrap().reason, Reason::Timeout);
+    let main = main_of(&daemon, &id);
+    assert_eq!((main.restarts, main.outcome.unwrap().reason), (0, Reason::Timeout));
 }
 
 #[test]
