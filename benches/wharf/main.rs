@@ -5,13 +5,13 @@
 mod capture;
 mod decisions;
 mod estimates;
+mod files;
 mod floor;
 mod footprint;
 mod launching;
 mod peers;
 mod probes;
 mod scale;
-mod files;
 mod sharing;
 mod support;
 mod workload;

@@ -5,11 +5,11 @@ use std::{fs, path::PathBuf};
 use serde_json::Value;
 use wharfd::model::{Outcome, Until};
 
-use super::{Builder, Daemon, Ran, is_alive, on_each_back_end, processes_of, until};
+use super::{Builder, Daemon, Ran, for_each_isolation, is_alive, processes_of, until};
 
 /// Runs a test once for each back end, with a builder that is set to it.
 pub fn with_each_back_end(test: impl Fn(Builder)) {
-    on_each_back_end(|isolation| test(Daemon::builder().setting("isolation", isolation.as_str())));
+    for_each_isolation(|isolation| test(Daemon::builder().setting("isolation", isolation.as_str())));
 }
 
 pub fn parent_of(pid: u32) -> Option<u32> {
