@@ -13,6 +13,7 @@ mod redis;
 mod replacing;
 mod retention;
 mod services;
+mod scheduling;
 mod store;
 mod supervisor;
 
