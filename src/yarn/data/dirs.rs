@@ -50,7 +50,7 @@ pub struct Places {
     pub work: PathBuf,
     /// For `<LOG_DIR>`.
     pub log: PathBuf,
-    /// For `LOCAL_USER_DIRS`.
+    /// For `LOCAL_USER_DIRS`, in which each ends with a slash.
     pub user_dirs: Vec<PathBuf>,
     /// For `LOCAL_DIRS`.
     pub application_dirs: Vec<PathBuf>,
@@ -88,7 +88,7 @@ impl Dirs {
         Ok(Places {
             work: parent.join(name),
             log: log_dirs[turn % log_dirs.len()].clone(),
-            user_dirs: application_dirs.iter().filter_map(|path| Some(path.parent()?.parent()?.into())).collect(),
+            user_dirs: application_dirs.iter().filter_map(|path| Some(path.parent()?.parent()?.join(""))).collect(),
             application_dirs,
             log_dirs,
         })

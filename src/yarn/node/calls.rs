@@ -189,7 +189,7 @@ impl Manager {
     fn localization(&self, caller: &Caller, id: ContainerId) -> Result<ContainerLocalization, Exception> {
         check_owner(id.application(), caller)?;
         let (mut roster, state) = (self.roster.lock(), self.core.board.lock());
-        let tracked = roster.find(id)?;
+        let Ok(tracked) = roster.find(id) else { return Ok(ContainerLocalization { id, statuses: Vec::new() }) };
         let mut statuses = tracked.fetches.clone();
         if let Some(entry) = state.entry(tracked.allocation) {
             let failure = entry.allocation.outcome().filter(|outcome| outcome.reason == Reason::FailedToStart);

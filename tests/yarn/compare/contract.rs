@@ -9,7 +9,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::{Probe, compare};
-use crate::cluster::{Container, Options, as_list, http};
+use crate::cluster::{Container, Options, as_list, http, wait_until};
 
 const SCRIPT: &str = r#"
 env -0 > $OUT/environment
@@ -25,7 +25,16 @@ ls $LOG_DIRS > $OUT/logs
 
 #[test]
 fn a_container_finds_the_same_environment_and_directories() {
-    compare(Options { hdfs: true, ..Options::default() }, scenario, &[]);
+    let differences = [
+        ("$PATH", json!("the shell's"), json!("the node's")),
+        ("$WHARF_ALLOCATION", json!(null), json!("set")),
+        ("$WHARF_CONTAINER", json!(null), json!("set")),
+        ("$WHARF_STATE_DIR", json!(null), json!("set")),
+        ("./container_tokens", json!("f 644"), json!("f 600")),
+        ("./default_container_executor.sh", json!("f 700"), json!(null)),
+        ("./default_container_executor_session.sh", json!("f 700"), json!(null)),
+    ];
+    compare(Options { hdfs: true, ..Options::default() }, scenario, &differences);
 }
 
 fn scenario(probe: &mut Probe) {
@@ -45,6 +54,10 @@ fn scenario(probe: &mut Probe) {
     for variable in probe.read("environment").split_terminator('\0') {
         let (name, value) = variable.split_once('=').unwrap();
         let value = match name {
+            // This counts the shells on the way.
+            "SHLVL" => continue,
+            "PATH" => if value.ends_with(":/usr/bin:/bin") { "the node's" } else { "the shell's" }.into(),
+            _ if name.starts_with("WHARF_") => "set".into(),
             "JVM_PID" => (value == probe.read("pid").trim()).to_string(),
             "LOCALIZATION_COUNTERS" => format!("{} numbers", value.split(',').flat_map(str::parse::<i64>).count()),
             "NM_AUX_SERVICE_mapreduce_shuffle" => {
@@ -132,6 +145,7 @@ fn web(probe: &mut Probe, container: &Container) {
     probe.note("web: node", pick(&info["nodeInfo"], fields));
     let applications = as_list(&json(probe, "/ws/v1/node/apps")["apps"]["app"]);
     probe.note("web: application", pick(&applications[0], "id state user"));
+    wait_until("the web port to hear that it runs", || get(probe, "/ws/v1/node/containers").1.contains("RUNNING"));
     let containers = as_list(&json(probe, "/ws/v1/node/containers")["containers"]["container"]);
     let fields = "id state exitCode user totalMemoryNeededMB totalVCoresNeeded executionType nodeId";
     probe.note("web: container", pick(&containers[0], fields));

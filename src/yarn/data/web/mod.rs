@@ -89,8 +89,8 @@ pub fn serve(shared: Arc<Shared>, api: impl Fn(&mut ServiceConfig) + Clone + Sen
 fn routes(config: &mut ServiceConfig) {
     let mut add = |paths: &[&str], route: fn(Route) -> Route| {
         let paths: Vec<String> = paths.iter().flat_map(|path| [path.to_string(), format!("{path}/")]).collect();
-        // Hadoop's clients ask with HEAD, then sign in with OPTIONS, and only then GET.
-        let resource = web::resource(paths).route(route(web::get())).route(route(web::head()));
+        // `yarn logs` sees with a nameless HEAD that the node is up, signs in with OPTIONS, and only then GETs.
+        let resource = web::resource(paths).route(route(web::get())).route(web::head().to(HttpResponse::Ok));
         config.service(resource.route(web::method(Method::OPTIONS).to(caller::sign_in)));
     };
     add(&["/ws/v1/node", "/ws/v1/node/info"], |route| route.to(services::info));
