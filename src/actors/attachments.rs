@@ -50,7 +50,8 @@ struct Pair {
 }
 
 struct Client {
-    streams: [OwnedFd; 3],
+    /// Closed once it has left, or whoever reads its output would wait for the end of it.
+    streams: Option<[OwnedFd; 3]>,
     connection: UnixStream,
     terminal: bool,
 }
@@ -76,7 +77,7 @@ impl Attachments {
     /// The pair stays until the process runs, since a start that a keeper never made needs the client again.
     pub fn take(&self, ticket: Ticket) -> Option<Attachment> {
         let Client { streams, connection, terminal } = self.pairs.borrow_mut().get_mut(&ticket)?.client.take()?;
-        Some(Attachment { streams, connection: connection.into(), terminal })
+        Some(Attachment { streams: streams?, connection: connection.into(), terminal })
     }
 
     /// Tells the client, if no keeper has it, that its container has ended.
@@ -120,7 +121,7 @@ async fn greet(launcher: Rc<Launcher>, stream: tokio::net::UnixStream) -> io::Re
         }
     }
     let Attach { ticket, terminal } = serde_json::from_slice(&line[..length])?;
-    let streams = received.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    let streams = Some(received.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
     let client = Client { streams, connection: stream.into_std()?, terminal };
     let mut pairs = launcher.attachments.pairs.borrow_mut();
     let pair = pairs.entry(ticket).or_default();
@@ -149,7 +150,10 @@ fn keep_sweeping(launcher: &Rc<Launcher>) {
 
 fn still_waits(launcher: &Launcher, pair: &mut Pair) -> bool {
     pair.alone += u32::from(pair.client.is_none() || pair.container.is_none());
-    let gone = pair.alone > PATIENCE || pair.client.as_ref().is_some_and(Client::has_left);
+    let mut gone = pair.alone > PATIENCE;
+    if let Some(client) = pair.client.as_mut().filter(|client| client.has_left()) {
+        (client.streams, gone) = (None, true);
+    }
     // A client that has left is kept for its request to find, which then ends at once.
     let Some(id) = pair.container.clone() else { return pair.alone <= PATIENCE };
     let record = launcher.board.read(id.allocation, |entry, _| entry.container(&id.name).cloned());
