@@ -2,6 +2,7 @@
 mod chaos;
 mod clock;
 mod disk;
+mod cli;
 mod files;
 mod isolation;
 mod jobs;

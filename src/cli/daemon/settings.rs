@@ -143,7 +143,9 @@ fn from_file(path: &Path) -> Result<Settings, SettingsError> {
 fn parse(text: &str) -> Result<Settings, (usize, Option<String>, String)> {
     let document = DeTable::parse(text).map_err(|error| syntax(text, &error))?;
     let (span, mut table) = (document.span(), DeTable::new());
-    for (key, value) in document.into_inner() {
+    let mut entries: Vec<_> = document.into_inner().into_iter().collect();
+    entries.sort_by_key(|(key, _)| key.span().start);
+    for (key, value) in entries {
         let (at, name) = (key.span(), plain_key(key.get_ref()));
         if table.insert(Spanned::new(at.clone(), name.clone().into()), value).is_some() {
             return Err((at.start, Some(name), "it is given twice".into()));
