@@ -19,6 +19,7 @@ use nix::unistd::Uid;
 use super::{ALREADY_RUNNING, settings};
 use crate::{
     cli::{Error, Result, error::Context, output::note},
+    client::Client,
     model::Layout,
     platform::detach,
 };
@@ -42,18 +43,19 @@ const INHERITED: [&str; 8] = [
 ];
 
 pub fn ensure_running(layout: &Layout) -> Result {
-    let answers = || UnixStream::connect(layout.socket()).is_ok();
-    if answers() {
+    if UnixStream::connect(layout.socket()).is_ok() {
         return Ok(());
     }
     note(format!("starting a daemon in {}; `wharf shutdown` ends it", layout.0.display()));
     let log = open_log(layout).to(format_args!("write to {}", layout.daemon_log().display()))?;
     let (began, logged) = (Instant::now(), log.metadata().map_or(0, |file| file.len() as usize));
+    let client = Client::local(&layout.0).with_patience(Duration::ZERO).with_timeout(START_LIMIT);
     // systemd's own test for whether it runs the machine.
     let mut scoped = Path::new("/run/systemd/system").exists();
     let (mut supervisor, mut due): (Option<Child>, _) = (None, began);
     while began.elapsed() < START_LIMIT {
-        if answers() {
+        // A daemon listens before it recovers, and may yet fail.
+        if client.node().is_ok() {
             return Ok(());
         }
         let failed = match &mut supervisor {
@@ -90,7 +92,7 @@ pub fn ensure_running(layout: &Layout) -> Result {
 fn open_log(layout: &Layout) -> io::Result<File> {
     if !layout.0.exists() {
         // Every user needs a way to the socket of root's daemon, whatever root's umask.
-        let mode = if Uid::effective().is_root() { 0o755 } else { 0o700 };
+        let mode = if Uid::effective().is_root() { 0o711 } else { 0o700 };
         DirBuilder::new().recursive(true).mode(mode).create(&layout.0)?;
         fs::set_permissions(&layout.0, fs::Permissions::from_mode(mode))?;
     }
