@@ -1,6 +1,6 @@
 //! Commands that act on live work.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, thread};
 
 use clap::Args;
 
@@ -197,7 +197,13 @@ impl Localize {
     pub fn execute(self) -> Result {
         let client = connect::client()?;
         let files = self.files.and(self.sources).specs(client.endpoint())?;
-        Ok(self.id.allocation(&client)?.localize(files).map(drop)?)
+        let allocation = self.id.allocation(&client)?;
+        // The thread ends with the process, so a quick fetch passes in silence.
+        thread::spawn(|| {
+            thread::sleep(wait::LATER_LOOKS);
+            note("waiting for the files to be fetched");
+        });
+        Ok(allocation.localize(files).map(drop)?)
     }
 }
 

@@ -146,7 +146,7 @@ impl Reasons {
     pub fn tell(&mut self, work: &impl Work) {
         let Some((id, waiting)) = work.delay() else { return };
         if self.0.as_ref().is_none_or(|(said, when)| *said != waiting.reason && when.elapsed() >= BETWEEN_REASONS) {
-            note(format!("{id} is waiting: {}", with_estimate(&waiting)));
+            note(format!("{id}: {}", with_estimate(&waiting)));
             self.0 = Some((waiting.reason, Instant::now()));
         }
     }
@@ -195,7 +195,7 @@ pub fn application(handle: &Handle<Application>) -> Result<u8> {
         });
         bar.set_prefix(application.id.to_string());
         bar.set_message(match application.delay() {
-            Some((_, waiting)) => output::escape(format!("waiting: {}", with_estimate(&waiting))),
+            Some((_, waiting)) => output::escape(with_estimate(&waiting)),
             None => tally(counts),
         });
     };

@@ -86,7 +86,11 @@ impl Connector for SocketConnector {
     fn connect(&self, _: &ConnectionDetails, _: Option<()>) -> Result<Option<Socket>, ureq::Error> {
         let stream = UnixStream::connect(&self.0)?;
         stream.set_nonblocking(true)?;
-        Ok(Some(Socket { stream, buffers: LazyBuffers::new(SOCKET_BUFFER_BYTES, SOCKET_BUFFER_BYTES) }))
+        Ok(Some(Socket {
+            stream,
+            unsent: Vec::new(),
+            buffers: LazyBuffers::new(SOCKET_BUFFER_BYTES, SOCKET_BUFFER_BYTES),
+        }))
     }
 }
 
@@ -94,6 +98,8 @@ impl Connector for SocketConnector {
 struct Socket {
     stream: UnixStream,
     buffers: LazyBuffers,
+    /// A head and a small body leave together, so that the daemon wakes once for them.
+    unsent: Vec<u8>,
 }
 
 /// Waits until the stream is ready for `flags`, or has failed.
@@ -109,13 +115,9 @@ fn ready(stream: &UnixStream, flags: PollFlags, timeout: NextTimeout) -> Result<
     }
 }
 
-impl Transport for Socket {
-    fn buffers(&mut self) -> &mut dyn Buffers {
-        &mut self.buffers
-    }
-
-    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), ureq::Error> {
-        let mut rest = &self.buffers.output()[..amount];
+impl Socket {
+    fn flush(&mut self, timeout: NextTimeout) -> Result<(), ureq::Error> {
+        let mut rest = &self.unsent[..];
         while !rest.is_empty() {
             match descriptors::send(&self.stream, rest, &[]) {
                 Ok(sent) => rest = &rest[sent..],
@@ -127,10 +129,23 @@ impl Transport for Socket {
                 Err(error) => return Err(error.into()),
             }
         }
+        self.unsent.clear();
         Ok(())
+    }
+}
+
+impl Transport for Socket {
+    fn buffers(&mut self) -> &mut dyn Buffers {
+        &mut self.buffers
+    }
+
+    fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), ureq::Error> {
+        self.unsent.extend(&self.buffers.output()[..amount]);
+        if self.unsent.len() >= SOCKET_BUFFER_BYTES { self.flush(timeout) } else { Ok(()) }
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, ureq::Error> {
+        self.flush(timeout)?;
         ready(&self.stream, PollFlags::POLLIN, timeout.for_read())?;
         let amount = self.stream.read(self.buffers.input_append_buf())?;
         self.buffers.input_appended(amount);

@@ -1,45 +1,30 @@
-//! Terminals: their size, raw mode, and new ones for attached commands.
+//! The caller's terminal: its size and its modes.
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd},
 };
 
 use nix::{
-    fcntl::{FcntlArg, OFlag, fcntl},
-    pty::{Winsize, openpty},
+    pty::Winsize,
     sys::termios::{SetArg, SpecialCharacterIndices, Termios, cfmakeraw, tcgetattr, tcsetattr},
 };
 
 use crate::model::TerminalSize;
 
 nix::ioctl_read_bad!(read_size, libc::TIOCGWINSZ, Winsize);
-nix::ioctl_write_ptr_bad!(write_size, libc::TIOCSWINSZ, Winsize);
-
-fn window(size: TerminalSize) -> Winsize {
-    Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 }
-}
 
 /// `None` unless this is a terminal that knows its size.
 pub fn size(terminal: impl AsFd) -> Option<TerminalSize> {
-    let mut found = window(TerminalSize { rows: 0, columns: 0 });
+    let mut found = Winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
     // SAFETY: the descriptor is open, and the call writes one `Winsize` to a place that holds one.
     unsafe { read_size(terminal.as_fd().as_raw_fd(), &mut found) }.ok()?;
     (found.ws_row > 0 && found.ws_col > 0).then_some(TerminalSize { rows: found.ws_row, columns: found.ws_col })
 }
 
-/// The kernel tells the terminal's foreground processes with SIGWINCH.
-pub fn resize(terminal: impl AsFd, size: TerminalSize) -> io::Result<()> {
-    // SAFETY: the descriptor is open, and the call only reads the `Winsize`.
-    unsafe { write_size(terminal.as_fd().as_raw_fd(), &window(size)) }?;
-    Ok(())
-}
-
-/// A new terminal's master, which never blocks, and its slave. It is set up like standard input, if that is one.
-pub fn open(size: TerminalSize) -> io::Result<(OwnedFd, OwnedFd)> {
-    let pair = openpty(&window(size), tcgetattr(io::stdin()).ok().as_ref())?;
-    fcntl(&pair.master, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    Ok((pair.master, pair.slave))
+/// Gives a new terminal the modes of standard input, if that is one.
+pub fn imitate_input(terminal: impl AsFd) -> io::Result<()> {
+    Ok(tcgetattr(io::stdin()).iter().try_for_each(|modes| tcsetattr(&terminal, SetArg::TCSANOW, modes))?)
 }
 
 /// The key that ends input on this terminal: Ctrl-D unless it was changed.

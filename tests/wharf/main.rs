@@ -1,8 +1,8 @@
 //! Tests of the real binary with real processes: a module per subject.
 mod chaos;
+mod cli;
 mod clock;
 mod disk;
-mod cli;
 mod files;
 mod isolation;
 mod jobs;

@@ -2,38 +2,17 @@
 
 use std::env;
 
-use nix::sys::{
-    resource::{RLIM_INFINITY, Resource, getrlimit},
-    stat::{Mode, umask},
-};
+use nix::sys::stat::{Mode, umask};
 
 use crate::{
     cli::{Result, error::Context, output::note},
     client::Endpoint,
-    model::{ContainerRequest, Environment, Rlimit, Rlimits, Text},
+    model::{ContainerRequest, Environment, Rlimits, Text},
+    platform::rlimits,
 };
 
 /// The way to the daemon is not the workload's to have. It gets `WHARF_STATE_DIR` instead.
 const WITHHELD: [&str; 2] = ["WHARF_TOKEN", "WHARF_HOST"];
-
-const RESOURCES: [(Rlimit, Resource); 16] = [
-    (Rlimit::As, Resource::RLIMIT_AS),
-    (Rlimit::Core, Resource::RLIMIT_CORE),
-    (Rlimit::Cpu, Resource::RLIMIT_CPU),
-    (Rlimit::Data, Resource::RLIMIT_DATA),
-    (Rlimit::Fsize, Resource::RLIMIT_FSIZE),
-    (Rlimit::Locks, Resource::RLIMIT_LOCKS),
-    (Rlimit::Memlock, Resource::RLIMIT_MEMLOCK),
-    (Rlimit::Msgqueue, Resource::RLIMIT_MSGQUEUE),
-    (Rlimit::Nice, Resource::RLIMIT_NICE),
-    (Rlimit::Nofile, Resource::RLIMIT_NOFILE),
-    (Rlimit::Nproc, Resource::RLIMIT_NPROC),
-    (Rlimit::Rss, Resource::RLIMIT_RSS),
-    (Rlimit::Rtprio, Resource::RLIMIT_RTPRIO),
-    (Rlimit::Rttime, Resource::RLIMIT_RTTIME),
-    (Rlimit::Sigpending, Resource::RLIMIT_SIGPENDING),
-    (Rlimit::Stack, Resource::RLIMIT_STACK),
-];
 
 /// Empty for a daemon on another machine, where none of it would mean the same.
 #[derive(Default)]
@@ -46,13 +25,13 @@ pub struct Caller {
 
 impl Caller {
     /// Call it before starting any thread: the umask can only be read by setting it.
-    pub fn of(endpoint: &Endpoint) -> Result<Self> {
+    pub fn of(endpoint: &Endpoint) -> Self {
         if !endpoint.is_this_machine() {
-            return Ok(Self::default());
+            return Self::default();
         }
         let mask = umask(Mode::all());
         umask(mask);
-        let mut caller = Self { here: true, umask: Some(mask.bits()), ..Self::default() };
+        let mut caller = Self { here: true, umask: Some(mask.bits()), rlimits: rlimits::current(), ..Self::default() };
         for (name, value) in env::vars_os() {
             match name.into_string() {
                 Ok(name) if WITHHELD.contains(&name.as_str()) => {}
@@ -60,12 +39,7 @@ impl Caller {
                 Err(name) => note(format!("the variable {name:?} is left out, since its name is not UTF-8")),
             }
         }
-        for (name, resource) in RESOURCES {
-            let finite = |limit| (limit != RLIM_INFINITY).then_some(limit);
-            let (soft, hard) = getrlimit(resource).to("read this shell's limits")?;
-            caller.rlimits.insert(name, (finite(soft), finite(hard)));
-        }
-        Ok(caller)
+        caller
     }
 
     /// Fills in what the request leaves open. With `private`, or files of its own, that is not the directory.

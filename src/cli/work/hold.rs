@@ -163,6 +163,8 @@ impl Hold {
         let granted =
             if created.has_reached(Until::Active) { created } else { wait::until(&hold.handle, Until::Active)? };
         if granted.has_reached(Until::Releasing) {
+            // If a signal withdrew it, that thread holds this lock until it has ended the process.
+            let _stage = hold.stage.lock();
             lost(&granted);
             return Ok(None);
         }

@@ -1,8 +1,9 @@
 //! The terminal of a command that was run with `-t` on this machine.
 
 use std::{
+    fs::File,
     io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd},
 };
 
 use nix::{
@@ -15,17 +16,20 @@ use super::run::terminal_size;
 use crate::{
     cli::{Result, error::Context, output},
     model::Stream,
-    platform::terminal::{self, RawInput},
+    platform::{
+        pty,
+        terminal::{self, RawInput},
+    },
 };
 
 const BUFFER_BYTES: usize = 4_096;
 
 pub struct Pty {
-    master: OwnedFd,
+    master: File,
     /// Every process has closed the other side. Closing ours too would send them SIGHUP.
     hung_up: bool,
     /// Until the command has it, since it may have to be sent again.
-    slave: Option<OwnedFd>,
+    slave: Option<File>,
     raw: Option<RawInput>,
     /// Read from our input, and not yet taken by the terminal.
     typed: Vec<u8>,
@@ -35,7 +39,8 @@ pub struct Pty {
 
 impl Pty {
     pub fn open() -> Result<Self> {
-        let (master, slave) = terminal::open(terminal_size()).to("open a terminal")?;
+        let (master, slave) = pty::open(terminal_size()).to("open a terminal")?;
+        terminal::imitate_input(&slave).to("set up the terminal")?;
         Ok(Self {
             master,
             hung_up: false,
@@ -60,7 +65,7 @@ impl Pty {
 
     /// Takes on the size of the caller's terminal.
     pub fn fit(&self) -> Result {
-        terminal::resize(&self.master, terminal_size()).to("resize the terminal")
+        pty::resize(&self.master, terminal_size()).to("resize the terminal")
     }
 
     pub fn wants_input(&self) -> bool {

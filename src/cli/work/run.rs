@@ -49,7 +49,7 @@ pub struct Run {
 impl Run {
     pub fn execute(self) -> Result<u8> {
         let client = connect::patient_client()?;
-        let caller = Caller::of(client.endpoint())?;
+        let caller = Caller::of(client.endpoint());
         let plan = self.work.plan(self.command, client.endpoint())?;
         let around = env::var("WHARF_ALLOCATION").ok().filter(|id| !id.is_empty());
         let launch = match around.filter(|_| plan.allocation.resources == ResourceRequest::default()) {
@@ -121,7 +121,7 @@ impl Exec {
             files: self.files.specs(endpoint)?,
             ..self.container.request(self.command, endpoint)?
         };
-        Caller::of(endpoint)?.complete(&mut request, private)?;
+        Caller::of(endpoint).complete(&mut request, private)?;
         let id = self.allocation.allocation_id(&client)?;
         if !self.detach {
             return Launch::Inside(id, Box::new(request)).attend(&client, self.tty);

@@ -65,7 +65,7 @@ impl Submit {
         let job = self.job.as_deref().map(job::load).transpose()?;
         let items = self.each_line.as_deref().map(read_items).transpose()?;
         let client = if self.wait { connect::patient_client() } else { connect::client() }?;
-        let caller = Caller::of(client.endpoint())?;
+        let caller = Caller::of(client.endpoint());
         let plan = self.work.plan(self.command, client.endpoint())?;
         let request = if let Some(job) = job {
             complete_job(job, plan, &caller)?

@@ -32,7 +32,7 @@ fn a_waiting_alloc_says_why_and_withdraws_when_it_is_ended() {
     let daemon = Daemon::start();
     let blocker = daemon.wharf(["alloc", "--cpu", "4"]).line();
     let mut waiting = daemon.spawn(["alloc"]);
-    waiting.until_says("is waiting: ");
+    waiting.until_says("waiting for CPU");
     waiting.signal(Signal::SIGTERM);
     assert_eq!(waiting.finish().died_by(Signal::SIGTERM).text(), "");
     until("it is withdrawn", || live(&daemon) == [blocker.as_str()]);

@@ -42,7 +42,7 @@ fn users_text_cannot_drive_the_terminal() {
     let daemon = Daemon::start();
     daemon.wharf(["alloc", "--cpu", "4"]).ok();
     let hostile = "\u{1b}[2J\nforged\u{7}";
-    let id = daemon.wharf(["submit", "--", hostile, hostile]).says("is waiting: ").line();
+    let id = daemon.wharf(["submit", "--", hostile, hostile]).says("waiting for CPU").line();
     for arguments in [&["ps"][..], &["queue"], &["show", &id]] {
         let printed = daemon.wharf(arguments).ok();
         assert!(printed.contains("\\u{1b}[2J\\n") && !printed.contains(['\u{1b}', '\u{7}']), "{printed:?}");

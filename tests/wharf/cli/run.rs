@@ -2,10 +2,10 @@
 
 use std::{fs, io::Write, os::unix::fs::PermissionsExt, process::Stdio};
 
-use nix::{pty::openpty, sys::signal::Signal};
+use nix::sys::signal::Signal;
 use wharfd::{
     model::{Reason, TerminalSize},
-    platform::terminal,
+    platform::pty,
 };
 
 use super::{awkward_arguments, interruptible, live, nul_ended};
@@ -117,8 +117,8 @@ fn a_queued_run_says_why_and_is_withdrawn_with_its_client() {
     let blocker = daemon.wharf(["alloc", "--cpu", "4"]).line();
     let mut cancelled = daemon.spawn(["run", "--", "touch", "cancelled"]);
     let mut patient = daemon.spawn(["run", "--", "echo", "at last"]);
-    cancelled.until_says("is waiting: ");
-    patient.until_says("is waiting: ");
+    cancelled.until_says("waiting for CPU");
+    patient.until_says("waiting for CPU");
     cancelled.signal(Signal::SIGTERM);
     cancelled.finish().died_by(Signal::SIGTERM);
     until("its request is withdrawn", || live(&daemon).len() == 2);
@@ -134,7 +134,7 @@ fn running_and_queued_runs_ride_out_a_crash_of_the_daemon() {
     let mut running = daemon.spawn(["run", "--cpu", "4", "--", "sh", "-c", "cat; exit 3"]);
     assert_eq!(running.write("before\n").next_line(), "before");
     let mut queued = daemon.spawn(["run", "--", "sh", "-c", "echo once >> ran; cat"]);
-    queued.write("input\n").until_says("is waiting: ");
+    queued.write("input\n").until_says("waiting for CPU");
     daemon.kill();
     assert_eq!(running.write("during\n").next_line(), "during");
     daemon.start_again();
@@ -180,16 +180,15 @@ fn a_terminal_follows_the_callers_size_and_keys_and_is_restored() {
     let arguments = ["run", "-t", "--", "sh", "-c", script];
     for mut command in [daemon.command(arguments), daemon.remote_command(arguments)] {
         daemon.write("sizes", "");
-        let pair = openpty(None, None).unwrap();
-        let modes = || nix::sys::termios::tcgetattr(&pair.slave).unwrap().local_flags;
-        let (before, slave) = (modes(), || Stdio::from(pair.slave.try_clone().unwrap()));
-        terminal::resize(&pair.master, TerminalSize { rows: 30, columns: 100 }).unwrap();
+        let (mut master, terminal) = pty::open(TerminalSize { rows: 30, columns: 100 }).unwrap();
+        let modes = || nix::sys::termios::tcgetattr(&terminal).unwrap().local_flags;
+        let (before, slave) = (modes(), || Stdio::from(terminal.try_clone().unwrap()));
         let mut client = command.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
         until("it runs, with keys passed on raw", || daemon.read("sizes") == "30 100\n" && modes() != before);
-        terminal::resize(&pair.master, TerminalSize { rows: 40, columns: 120 }).unwrap();
+        pty::resize(&master, TerminalSize { rows: 40, columns: 120 }).unwrap();
         crate::support::send_signal(client.id(), Signal::SIGWINCH);
         until("it has the new size", || daemon.read("sizes").ends_with("40 120\n"));
-        fs::File::from(pair.master.try_clone().unwrap()).write_all(b"\x03").unwrap();
+        master.write_all(b"\x03").unwrap();
         until("Ctrl-C ends it", || client.try_wait().unwrap());
         assert_eq!(client.wait().unwrap().code(), Some(130));
         assert_eq!(modes(), before);
