@@ -303,6 +303,21 @@ fn work_that_ended_while_the_daemon_was_down_is_aggregated() {
 }
 
 #[test]
+fn aggregation_warns_while_it_fails_and_then_catches_up() {
+    let parent = tempfile::tempdir().unwrap();
+    let copies = parent.path().join("copies");
+    fs::write(&copies, "in the way").unwrap();
+    let daemon = Daemon::builder().setting("aggregate_dir", copies.to_str().unwrap()).start();
+    let id = finished(&daemon, &[], "echo patient");
+    let warned = || daemon.node().warnings.iter().any(|warning| warning.contains(copies.to_str().unwrap()));
+    until("it warns", warned);
+    assert_eq!(daemon.wharf(["logs", &id]).ok(), "patient\n");
+    fs::remove_file(&copies).unwrap();
+    until("the warning is withdrawn", || !warned());
+    assert!(files_in(&copies).iter().any(|file| fs::read(file).unwrap() == b"patient\n"));
+}
+
+#[test]
 fn a_log_replaced_with_a_link_to_the_token_never_reveals_it() {
     let (copies, builder) = aggregating();
     let daemon = builder.tcp().start();

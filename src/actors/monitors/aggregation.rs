@@ -3,6 +3,7 @@
 //! Copying twice is harmless. So whenever it may have missed an end, it goes through every log on the node.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     io,
     time::{Duration, SystemTime},
@@ -44,63 +45,82 @@ impl Aggregation {
     }
 }
 
-/// `None` stands for every log on the node.
-type Due = Option<BTreeMap<AllocationId, Label>>;
+/// Allocations to copy. One with no label has it looked up.
+type Due = BTreeMap<AllocationId, Option<Label>>;
+
+/// What is to be copied, or is left after a pass.
+#[derive(Default)]
+struct Work {
+    everything: bool,
+    due: Due,
+}
 
 async fn copy_forever(node: Node) {
     let (mut cursor, interval) = (node.board.lock().last_event(), node.settings.aggregate_interval.0);
-    let (mut due, mut roll_at) = (None, Instant::now() + interval);
+    let (mut work, mut failed) = (Work { everything: true, due: Due::new() }, Work::default());
+    let (mut roll_at, mut retry_at) = (Instant::now() + interval, None);
     loop {
-        let copied = blocking(&node, move |node| copy(node, due)).await;
-        report(&node, copied.as_ref().err());
-        if copied.is_err() {
-            sleep(RETRY).await;
-            due = None;
-            continue;
+        let (left, error) = blocking(&node, move |node| copy(node, work)).await;
+        failed.add(left);
+        if error.is_some() {
+            retry_at.get_or_insert(Instant::now() + RETRY);
+        }
+        if error.is_some() || retry_at.is_none() {
+            report(&node, error.as_ref());
         }
         sleep(PACE).await;
-        due = timeout_at(roll_at, ended(&node, &mut cursor)).await.unwrap_or(Some(BTreeMap::new()));
-        if Instant::now() >= roll_at {
+        let deadline = retry_at.unwrap_or(roll_at).min(roll_at);
+        work = timeout_at(deadline, ended(&node, &mut cursor)).await.unwrap_or_default();
+        if retry_at.take_if(|at| *at <= Instant::now()).is_some() {
+            work.add(std::mem::take(&mut failed));
+        }
+        if roll_at <= Instant::now() {
             roll_at = Instant::now() + interval;
-            due.iter_mut().for_each(|due| due.extend(running(&node)));
+            work.due.extend(node.board.lock().granted().map(|entry| (entry.allocation.id, None)));
         }
     }
 }
 
-/// Waits for allocations in which a container has ended.
-async fn ended(node: &Node, cursor: &mut u64) -> Due {
-    let due = std::cell::RefCell::new(BTreeMap::new());
+impl Work {
+    fn add(&mut self, more: Self) {
+        self.everything |= more.everything;
+        self.due.extend(more.due);
+    }
+}
+
+/// Waits for allocations in which a container has ended. Their labels are noted now, while they have records.
+async fn ended(node: &Node, cursor: &mut u64) -> Work {
+    let due = RefCell::new(Due::new());
     let note = |owner: Option<u32>, event: &Event| {
         let is_end = event.kind == EventKind::Container && event.state == ContainerState::Finished.as_str();
         let found = owner.zip(event.application).zip(event.allocation).filter(|_| is_end);
-        due.borrow_mut().extend(found.map(|((uid, application), id)| (id, Label { uid, application })));
+        due.borrow_mut().extend(found.map(|((uid, application), id)| (id, Some(Label { uid, application }))));
         found.is_some()
     };
     let events = node.board.next_events(cursor, note).await;
-    events.iter().all(|event| event.kind != EventKind::Gap).then(|| due.into_inner())
+    Work { everything: events.iter().any(|event| event.kind == EventKind::Gap), due: due.into_inner() }
 }
 
-fn running(node: &Node) -> Vec<(AllocationId, Label)> {
-    let state = node.board.lock();
-    let records = state.granted().map(|entry| &entry.allocation);
-    records.map(|record| (record.id, Label { uid: record.spec.owner.uid, application: record.application })).collect()
-}
-
-/// Goes on past a failure, so that one allocation's strange files hold up no other's.
-fn copy(node: &Node, due: Due) -> io::Result<()> {
-    let Some(archive) = Archive::open(&node.settings, &node.report.hostname)? else { return Ok(()) };
-    let mut result = Ok(());
-    if let Some(due) = due {
-        for (id, label) in due {
-            result = result.and(archive.copy(id, Some(label)));
+/// Gives what failed, and one cause. One allocation's strange files hold up no other's.
+fn copy(node: &Node, mut work: Work) -> (Work, Option<io::Error>) {
+    let archive = match Archive::open(&node.settings, &node.report.hostname) {
+        Ok(Some(archive)) => archive,
+        unopened => return (work, unopened.err()),
+    };
+    let mut cause = None;
+    if work.everything {
+        match Roots::at(node.layout.logs()).allocations(|_| true) {
+            Ok(ids) => ids.into_iter().for_each(|id| _ = work.due.entry(id).or_default()),
+            Err(error) => cause = Some(error),
         }
-        return result;
+        work.everything = cause.is_some();
     }
     let mut lookup = node.board.lookup();
-    for id in Roots::at(node.layout.logs()).allocations(|_| true)? {
-        result = result.and(archive.copy(id, lookup.label(id).map_err(io::Error::other)?));
-    }
-    result
+    work.due.retain(|&id, known| {
+        let label = if known.is_some() { Ok(*known) } else { lookup.label(id).map_err(io::Error::other) };
+        label.and_then(|label| archive.copy(id, label)).map_err(|error| cause = Some(error)).is_err()
+    });
+    (work, cause)
 }
 
 fn report(node: &Node, failure: Option<&io::Error>) {
