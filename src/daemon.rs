@@ -3,7 +3,6 @@
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io,
-    net::{SocketAddr, TcpListener},
     os::unix::{
         fs::{OpenOptionsExt, PermissionsExt},
         net::UnixListener,
@@ -20,7 +19,7 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 
 use crate::{
     actors::{Exit, Node, Runtime, StartError},
-    http::{self, Access},
+    http::{self, Access, Server, Tcp, TcpError},
     keeper::Zygote,
     model::{Layout, LogFormat, LogLevel, Settings},
     platform::machine,
@@ -37,8 +36,8 @@ const LAST_REPLIES: Duration = Duration::from_millis(50);
 pub enum DaemonError {
     #[error("another daemon is already running on {}", .0.display())]
     AlreadyRunning(PathBuf),
-    #[error("{0} is beyond loopback, so it needs TLS: set tls_certificate and tls_key")]
-    NeedsTls(SocketAddr),
+    #[error(transparent)]
+    Tcp(#[from] TcpError),
     #[error("could not {action}: {source}")]
     Io { action: String, source: io::Error },
     #[error(transparent)]
@@ -58,12 +57,10 @@ pub fn run(settings: Settings, yarn: Option<yarn::Options>) -> Result<(), Daemon
     let zygote = Zygote::start().map_err(could_not("start the zygote"))?;
     start_logging(&settings);
     machine::raise_open_files_limit().map_err(could_not("raise the limit on open files"))?;
-    let tcp = settings.listen.map(check_address).transpose()?;
     let layout = Layout(settings.state_dir.clone());
     let _lock = lock(&layout)?;
     // Bound before recovery, so that clients wait for it and are not refused.
-    let tcp =
-        tcp.map(|address| TcpListener::bind(address).map_err(could_not(format!("listen on {address}")))).transpose()?;
+    let tcp = Tcp::open(&settings)?;
     let door = yarn.map(|options| Door::prepare(&options, &settings)).transpose()?;
     let sockets = (listen(&layout.socket())?, listen(&layout.attach_socket())?);
     let served = actix::System::new().block_on(serve(settings, zygote, sockets, tcp, door));
@@ -75,14 +72,13 @@ async fn serve(
     settings: Settings,
     zygote: Zygote,
     (socket, attach): (UnixListener, UnixListener),
-    tcp: Option<TcpListener>,
+    tcp: Option<Tcp>,
     door: Option<Door>,
 ) -> Result<(), DaemonError> {
     let watch = |kind| signal(kind).map_err(could_not("watch for signals"));
     let (mut terminate, mut interrupt) = (watch(SignalKind::terminate())?, watch(SignalKind::interrupt())?);
     let attach = tokio::net::UnixListener::from_std(attach).map_err(could_not("listen for attached clients"))?;
-    let address =
-        tcp.as_ref().and_then(|listener| listener.local_addr().ok()).map(|address| format!("http://{address}"));
+    let address = tcp.as_ref().map(Tcp::url);
     let runtime = Runtime::start(settings, zygote, attach, address, door.as_ref().map(Door::granter)).await?;
     let node = runtime.node();
     let access = Access::open(node.clone()).map_err(could_not(format!("use {}", node.layout.token().display())))?;
@@ -93,9 +89,7 @@ async fn serve(
             return Err(error);
         }
     };
-    let server = http::serve(node.clone(), access, socket, tcp).map_err(could_not("start the HTTP server"))?;
-    let handle = server.handle();
-    actix::spawn(server);
+    let server = Server::start(node.clone(), access, socket, tcp).map_err(could_not("start the HTTP server"))?;
     tracing::info!(
         socket = %node.layout.socket().display(),
         http = node.report.http,
@@ -103,13 +97,14 @@ async fn serve(
         "serving {}",
         node.policy.capacity
     );
+    _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let exit = tokio::select! {
         exit = node.exiting() => exit,
         _ = terminate.recv() => Exit::Signal,
         _ = interrupt.recv() => Exit::Signal,
     };
     let left = OptionFuture::from(door.map(|door| door.close(exit))).await;
-    _ = tokio::time::timeout(LAST_REPLIES, handle.stop(true)).await;
+    _ = tokio::time::timeout(LAST_REPLIES, server.stop()).await;
     runtime.close(exit).await;
     Ok(left.unwrap_or(Ok(()))?)
 }
@@ -121,10 +116,6 @@ async fn open_yarn(door: Option<Door>, node: &Node) -> Result<Option<yarn::OpenD
     };
     let routes = http::outside_routes(node.clone()).map_err(could_not("look up the daemon's account"))?;
     Ok(Some(door.open(node.clone(), routes).await?))
-}
-
-fn check_address(address: SocketAddr) -> Result<SocketAddr, DaemonError> {
-    if address.ip().to_canonical().is_loopback() { Ok(address) } else { Err(DaemonError::NeedsTls(address)) }
 }
 
 /// A root daemon serves every user, so they must be able to reach its sockets and their work directories.

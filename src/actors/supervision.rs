@@ -138,7 +138,11 @@ struct Registered {
 }
 
 #[derive(Default)]
-pub struct Registry(Mutex<HashMap<Key, Registered>>);
+pub struct Registry {
+    actors: Mutex<HashMap<Key, Registered>>,
+    /// By kind, including those of actors that have since retired.
+    restarts: Mutex<HashMap<ActorKind, u64>>,
+}
 
 /// What a patrol found.
 #[derive(Default)]
@@ -172,7 +176,7 @@ impl Registry {
     {
         let context = Context::new();
         let address: Addr<A> = context.address();
-        let mut all = self.0.lock();
+        let mut all = self.actors.lock();
         let (restarts, deaths_in_a_row) = all.get(key).map_or((0, 0), |dead| (dead.restarts + 1, dead.deaths_in_a_row));
         let (probe, address, vitals) = (address.clone().recipient(), Box::new(address), vitals.clone());
         vitals.unanswered.store(0, Relaxed);
@@ -186,27 +190,28 @@ impl Registry {
         if vitals.retired.load(Relaxed) {
             return None;
         }
-        let mut all = self.0.lock();
+        let mut all = self.actors.lock();
         let dead = all.get_mut(key)?;
         if clock::moment().since(dead.born) >= STABLE {
             dead.deaths_in_a_row = 0;
         }
         let wait = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(dead.deaths_in_a_row)).min(LONGEST_BACKOFF);
         (dead.deaths_in_a_row, dead.resting) = (dead.deaths_in_a_row + 1, true);
+        *self.restarts.lock().entry(key.kind()).or_default() += 1;
         tracing::error!(actor = %key, "an actor {how}; rebuilding it in {wait:?}");
         Some(wait)
     }
 
     /// Ends an actor for good. Only the actor itself calls this.
     pub fn retire<A: Actor<Context = Context<A>>>(&self, key: &Key, context: &mut Context<A>) {
-        if let Some(retired) = self.0.lock().remove(key) {
+        if let Some(retired) = self.actors.lock().remove(key) {
             retired.vitals.retired.store(true, Relaxed);
         }
         context.stop();
     }
 
     pub fn address<A: Actor>(&self, key: &Key) -> Option<Addr<A>> {
-        self.0.lock().get(key)?.address.downcast_ref().cloned()
+        self.actors.lock().get(key)?.address.downcast_ref().cloned()
     }
 
     /// Says whether there is such an actor. One that is being rebuilt misses the message.
@@ -215,25 +220,29 @@ impl Registry {
         A: Actor<Context = Context<A>> + Handler<M>,
         M: Message<Result: Send> + Send + 'static,
     {
-        let all = self.0.lock();
+        let all = self.actors.lock();
         let address = all.get(key).and_then(|actor| actor.address.downcast_ref::<Addr<A>>());
         address.map(|address| address.do_send(message)).is_some()
     }
 
     pub fn statuses(&self) -> Vec<ActorStatus> {
-        let mut all: Vec<_> = self.0.lock().iter().map(|(key, actor)| (key.clone(), actor.restarts)).collect();
+        let mut all: Vec<_> = self.actors.lock().iter().map(|(key, actor)| (key.clone(), actor.restarts)).collect();
         all.sort();
         all.into_iter()
             .map(|(key, restarts)| ActorStatus { name: key.to_string(), kind: key.kind(), restarts })
             .collect()
     }
 
+    pub fn restarts(&self, kind: ActorKind) -> u64 {
+        self.restarts.lock().get(&kind).copied().unwrap_or(0)
+    }
+
     pub fn find(&self, name: &str) -> Option<Key> {
-        self.0.lock().keys().find(|key| key.to_string() == name).cloned()
+        self.actors.lock().keys().find(|key| key.to_string() == name).cloned()
     }
 
     pub fn inject(&self, key: &Key, fault: Fault) {
-        if let Some(actor) = self.0.lock().get(key) {
+        if let Some(actor) = self.actors.lock().get(key) {
             actor.probe.do_send(Probe::Fault(fault));
             actor.ping();
         }
@@ -241,7 +250,7 @@ impl Registry {
 
     /// Probes the actors that `watched` accepts, and has those dropped that have stopped answering.
     pub fn patrol(&self, round: usize, watched: impl Fn(&Key) -> bool) -> Findings {
-        let (all, now, mut findings) = (self.0.lock(), clock::moment(), Findings::default());
+        let (all, now, mut findings) = (self.actors.lock(), clock::moment(), Findings::default());
         let turns = all.len().div_ceil(PROBES);
         for (index, (key, actor)) in all.iter().enumerate().filter(|(_, (key, _))| watched(key)) {
             if actor.deaths_in_a_row >= CRASH_LOOP && (actor.resting || now.since(actor.born) < STABLE) {

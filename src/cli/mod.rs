@@ -100,6 +100,8 @@ enum Command {
     Events(report::Events),
     /// Stop admitting work, before maintenance or a spot machine's end
     Drain(operate::Drain),
+    /// Print a link that signs in to the dashboard
+    Ui(operate::Ui),
     /// Manage the bearer token for TCP
     #[command(subcommand)]
     Token(operate::Token),
@@ -149,6 +151,7 @@ impl Command {
             Self::Queue(command) => command.execute(),
             Self::Events(command) => command.execute(),
             Self::Drain(command) => command.execute(),
+            Self::Ui(command) => command.execute(),
             Self::Token(command) => command.execute(),
             Self::Shutdown(command) => command.execute(),
             Self::Completions(command) => command.execute(),

@@ -1,4 +1,4 @@
-//! `wharf drain`, `wharf shutdown` and `wharf token`.
+//! `wharf drain`, `wharf shutdown`, `wharf ui` and `wharf token`.
 
 use std::{
     fs::{File, TryLockError},
@@ -101,6 +101,25 @@ fn is_alive(client: &Client, daemon: &Node) -> bool {
             File::open(layout.lock()).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
         }
         (Err(error), Endpoint::Remote { .. }) => error.code().is_some(),
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "A daemon with no port on loopback opens one.\n\nExamples:\n  wharf ui\n  wharf ui --json")]
+pub struct Ui {
+    /// Print what the API returns
+    #[arg(long)]
+    json: bool,
+}
+
+impl Ui {
+    pub fn execute(self) -> Result {
+        let link = connect::client()?.sign_in_link()?;
+        if self.json {
+            return output::json(&link);
+        }
+        note(format!("open this link within {}; it signs in as you, once", Span::seconds(link.expires_in_seconds)));
+        output::line(link.url)
     }
 }
 

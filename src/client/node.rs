@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{Client, Error, Method};
 use crate::model::{
     ActorStatus, Allocation, AllocationPage, AllocationRequest, Application, ApplicationPage, ApplicationRequest,
-    DrainRequest, FaultRequest, ListQuery, Node, Queue, ShutdownRequest, Span,
+    DrainRequest, FaultRequest, ListQuery, LoadHistory, Node, Queue, ShutdownRequest, SignInLink, Span,
 };
 
 impl Client {
@@ -64,6 +64,16 @@ impl Client {
             token: String,
         }
         Ok(self.call(Method::POST, "/v1/token").fetch::<Rotated>()?.token)
+    }
+
+    /// What was granted and used in the last hour.
+    pub fn history(&self) -> Result<LoadHistory, Error> {
+        self.call(Method::GET, "/v1/node/history").fetch()
+    }
+
+    /// A link that signs a browser in to the dashboard as the caller, once.
+    pub fn sign_in_link(&self) -> Result<SignInLink, Error> {
+        self.call(Method::POST, "/v1/ui").repeatable().fetch()
     }
 
     pub fn actors(&self) -> Result<Vec<ActorStatus>, Error> {

@@ -1,7 +1,6 @@
 //! Who is calling: by peer credentials on the socket, and by bearer token anywhere.
 
 use std::{
-    any::Any,
     collections::HashMap,
     future::{Ready, ready},
     io::{self, Write},
@@ -10,16 +9,17 @@ use std::{
     time::Duration,
 };
 
-use actix_web::{
-    FromRequest, HttpRequest,
-    dev::{Extensions, Payload},
-    http::header,
-    web::Data,
-};
+use actix_web::{FromRequest, HttpRequest, dev::Payload, http::header, web::Data};
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
-use super::errors::{Answer, Refused, not_found};
+use super::{
+    audit,
+    connections::{Peer, TurnedAway},
+    errors::{Answer, Refused, not_found},
+    server::DashboardOnly,
+    sessions::{self, Sessions},
+};
 use crate::{
     actors::{Node, Sender},
     model::{
@@ -34,16 +34,7 @@ const USER_CACHE: Duration = Duration::from_secs(60);
 const TOKEN_NOTES: &str = "token/";
 
 /// A uid and its group.
-type Account = (u32, u32);
-
-#[derive(Clone, Copy)]
-struct Peer(Account);
-
-pub fn note_peer(connection: &dyn Any, data: &mut Extensions) {
-    if let Some(peer) = connection.downcast_ref::<tokio::net::UnixStream>().and_then(|stream| stream.peer_cred().ok()) {
-        data.insert(Peer((peer.uid(), peer.gid())));
-    }
-}
+pub type Account = (u32, u32);
 
 pub fn secret() -> String {
     let mut bytes = [0; 24];
@@ -51,7 +42,7 @@ pub fn secret() -> String {
     hex::encode(bytes)
 }
 
-fn digest(token: &str) -> Digest {
+pub fn digest(token: &str) -> Digest {
     Digest::of([token.as_bytes()])
 }
 
@@ -64,6 +55,7 @@ pub struct Access {
     /// Users' tokens by their digests, so that a look-up's timing tells nothing about them.
     tokens: Mutex<HashMap<Digest, Account>>,
     users: Mutex<HashMap<Account, (Arc<User>, Moment)>>,
+    pub(super) sessions: Sessions,
 }
 
 impl Access {
@@ -72,7 +64,8 @@ impl Access {
         let own = users::current().map(|user| (user.uid, user.gid))?;
         let others = node.board.notes::<(Digest, Account)>(TOKEN_NOTES).map_err(io::Error::other)?;
         let tokens = Mutex::new(others.into_iter().map(|(_, token)| token).collect());
-        let access = Self { node, own, outside_only: false, tokens, users: Mutex::default() };
+        let access =
+            Self { node, own, outside_only: false, tokens, users: Mutex::default(), sessions: Sessions::default() };
         match std::fs::read_to_string(access.node.layout.token()) {
             Ok(token) if !token.trim().is_empty() => _ = access.tokens.lock().insert(digest(token.trim()), own),
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -84,7 +77,14 @@ impl Access {
     /// For a port that the cluster can reach. It knows no account, the daemon's included.
     pub(super) fn for_outside_tokens(node: Node) -> io::Result<Self> {
         let own = users::current().map(|user| (user.uid, user.gid))?;
-        Ok(Self { node, own, outside_only: true, tokens: Mutex::default(), users: Mutex::default() })
+        Ok(Self {
+            node,
+            own,
+            outside_only: true,
+            tokens: Mutex::default(),
+            users: Mutex::default(),
+            sessions: Sessions::default(),
+        })
     }
 
     /// Gives the account a new token in place of any that it had.
@@ -98,29 +98,47 @@ impl Access {
         } else {
             self.node.board.lock().set_note(&format!("{TOKEN_NOTES}{}", account.0), Some(&(digest(&token), account)));
         }
+        self.sessions.end_all(account.0);
         tokens.retain(|_, holder| holder.0 != account.0);
         tokens.insert(digest(&token), account);
         Ok(token)
     }
 
-    fn identify(&self, request: &HttpRequest) -> Result<Sender, Refusal> {
+    /// Also says how the caller proved it.
+    fn identify(&self, request: &HttpRequest) -> Result<(Sender, &'static str), Refusal> {
         let unknown = |why: &str| Refusal::new(Code::Unauthorized, why);
+        if request.conn_data::<TurnedAway>().is_some() {
+            return Err(Refusal::new(Code::Retry, "too many connections are open"));
+        }
         let Some(authorization) = request.headers().get(header::AUTHORIZATION) else {
-            let peer = request.conn_data::<Peer>();
-            return self.account(peer.ok_or_else(|| unknown("over TCP, send `Authorization: Bearer TOKEN`"))?.0);
+            let peer =
+                request.conn_data::<Peer>().ok_or_else(|| unknown("over TCP, send `Authorization: Bearer TOKEN`"))?;
+            return Ok((self.account(peer.0)?, "socket"));
         };
         let words = authorization.to_str().ok().and_then(|text| text.split_once(' '));
         let token = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
         let token = token.ok_or_else(|| unknown("the Authorization header must be `Bearer TOKEN`"))?;
+        if let Some(account) = self.sessions.holder(token, clock::moment()) {
+            if !sessions::may(request) {
+                return Err(Refusal::new(
+                    Code::Forbidden,
+                    "the dashboard's session may only read, stop, pause and drain",
+                ));
+            }
+            return Ok((self.account(account)?, "dashboard"));
+        }
+        if request.conn_data::<DashboardOnly>().is_some() {
+            return Err(unknown("this port serves only the dashboard; `wharf ui` prints a link that signs in"));
+        }
         let account = self.tokens.lock().get(&digest(token)).copied();
         if let Some(account) = account {
-            return self.account(account);
+            return Ok((self.account(account)?, "token"));
         }
         // Wharf's own allocation tokens begin with the id. One that a granter chose is known only by the path.
         let named = [token.split('.').next(), request.match_info().get("id")];
         for id in named.into_iter().flatten().filter_map(|text| self.node.find_allocation(text)) {
             if let Some(sender) = self.holder(id, token)? {
-                return Ok(sender);
+                return Ok((sender, "allocation-token"));
             }
         }
         Err(unknown("the token is not valid"))
@@ -140,7 +158,7 @@ impl Access {
         Ok(sender?.flatten())
     }
 
-    fn account(&self, account: Account) -> Result<Sender, Refusal> {
+    pub(super) fn account(&self, account: Account) -> Result<Sender, Refusal> {
         let (uid, own) = (account.0, self.own.0);
         if own != 0 && uid != own {
             return Err(Refusal::new(Code::Forbidden, format!("this daemon is not root, so it serves only uid {own}")));
@@ -177,7 +195,10 @@ impl FromRequest for Caller {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let access = request.app_data::<Data<Access>>().expect("the server is given its access rules");
         let sender = access.identify(request).map_err(Refused);
-        ready(sender.map(|sender| Self { node: access.node.clone(), sender, request: request.clone() }))
+        ready(sender.map(|(sender, via)| {
+            audit::name_caller(request, &sender, via);
+            Self { node: access.node.clone(), sender, request: request.clone() }
+        }))
     }
 }
 
@@ -190,6 +211,10 @@ impl Deref for Caller {
 }
 
 impl Caller {
+    pub fn account(&self) -> Account {
+        (self.sender.user.uid, self.sender.user.gid)
+    }
+
     pub fn must_be_a_user(&self) -> Answer<()> {
         match self.sender.confined {
             Some(id) => Err(Refusal::new(Code::Forbidden, format!("this token is for allocation {id} only")).into()),

@@ -4,13 +4,14 @@ use actix_web::{HttpResponse, web::Payload};
 
 use super::{
     access::{Caller, secret},
+    audit,
     errors::{Answer, not_found},
-    input::{StopQuery, WaitQuery, signal_number},
+    input::{IdempotencyKey, StopQuery, WaitQuery, signal_number},
 };
 use crate::{
     actors::{Admission, Command, ContainerCommand, board::Filter},
     model::{
-        Allocation, AllocationId, AllocationState, Class, Code, ListQuery, LocalizeRequest, Reason, Refusal,
+        self, Allocation, AllocationId, AllocationState, Class, Code, ListQuery, LocalizeRequest, Reason, Refusal,
         RenewRequest, ResizeRequest, SignalRequest, Until, limits,
         records::{AllocationPhase, AllocationSpec, Ending, Entry},
         validate,
@@ -48,6 +49,9 @@ async fn order(caller: Caller, command: Command) -> Answer {
     acknowledge(&caller, id).await
 }
 
+/// Request an allocation
+#[utoipa::path(post, path = "/v1/allocations", params(WaitQuery, IdempotencyKey),
+    request_body = model::AllocationRequest, responses((status = 201, body = Allocation)))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     caller.must_be_a_user()?;
     let (query, body) = (caller.query::<WaitQuery>()?, caller.bytes(payload, limits::SMALL_BODY_BYTES).await?);
@@ -58,6 +62,7 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     })?;
     let submitted = caller.submit(work).await?;
     let id = AllocationId(submitted.number);
+    audit::created(&caller.request, id);
     if submitted.repeated {
         token = caller.board.read(id, |entry, _| entry.allocation.token.clone())?.flatten();
     }
@@ -83,10 +88,15 @@ pub fn filter(caller: &Caller) -> Answer<Filter> {
     Ok(Filter { uid, application: application.transpose()?, query })
 }
 
+/// List allocations
+#[utoipa::path(get, path = "/v1/allocations", params(ListQuery),
+    responses((status = 200, body = model::AllocationPage)))]
 pub async fn list(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(caller.allocations(filter(&caller)?).await?))
 }
 
+/// Read an allocation
+#[utoipa::path(get, path = "/v1/allocations/{id}", params(WaitQuery), responses((status = 200, body = Allocation)))]
 pub async fn read(caller: Caller) -> Answer {
     let (id, query) = (caller.allocation_id()?, caller.query::<WaitQuery>()?);
     wait(&caller, id, &query).await;
@@ -111,6 +121,8 @@ pub fn sender_within(caller: &Caller, id: AllocationId) -> Answer<crate::actors:
     Ok(crate::actors::Sender { user: spec(caller, id)?.user.clone(), ..caller.sender.clone() })
 }
 
+/// Stop all that runs in an allocation, and release it
+#[utoipa::path(delete, path = "/v1/allocations/{id}", params(StopQuery), responses((status = 200, body = Allocation)))]
 pub async fn release(caller: Caller) -> Answer {
     let (id, query) = (caller.allocation_id()?, caller.query::<StopQuery>()?);
     caller.command(id, Command::End(ending(&caller, id, &query)?)).await?;
@@ -119,6 +131,9 @@ pub async fn release(caller: Caller) -> Answer {
     acknowledge(&caller, id).await
 }
 
+/// Change an allocation's resources or class
+#[utoipa::path(patch, path = "/v1/allocations/{id}", request_body = ResizeRequest,
+    responses((status = 200, body = Allocation)))]
 pub async fn resize(caller: Caller, payload: Payload) -> Answer {
     let (id, request) = (caller.allocation_id()?, caller.json::<ResizeRequest>(payload).await?);
     validate::resources(&request.resources).map_err(Refusal::from)?;
@@ -136,6 +151,9 @@ pub async fn resize(caller: Caller, payload: Payload) -> Answer {
     acknowledge(&caller, id).await
 }
 
+/// Start an allocation's lease afresh
+#[utoipa::path(post, path = "/v1/allocations/{id}/renew", request_body = RenewRequest,
+    responses((status = 200, body = Allocation)))]
 pub async fn renew(caller: Caller, payload: Payload) -> Answer {
     let (id, request) = (caller.allocation_id()?, caller.json::<RenewRequest>(payload).await?);
     caller.command(id, Command::Renew(request.lease)).await?;
@@ -146,24 +164,36 @@ pub async fn renew(caller: Caller, payload: Payload) -> Answer {
     }
 }
 
+/// Freeze an allocation's processes
+#[utoipa::path(post, path = "/v1/allocations/{id}/pause", responses((status = 200, body = Allocation)))]
 pub async fn pause(caller: Caller) -> Answer {
     order(caller, Command::Pause).await
 }
 
+/// Thaw a paused allocation
+#[utoipa::path(post, path = "/v1/allocations/{id}/resume", responses((status = 200, body = Allocation)))]
 pub async fn resume(caller: Caller) -> Answer {
     order(caller, Command::Resume).await
 }
 
+/// Send a signal to every container
+#[utoipa::path(post, path = "/v1/allocations/{id}/signal", request_body = SignalRequest,
+    responses((status = 200, body = Allocation)))]
 pub async fn signal(caller: Caller, payload: Payload) -> Answer {
     let signal = signal_number(&caller.json::<SignalRequest>(payload).await?.signal)?;
     order(caller, Command::Container(None, ContainerCommand::Signal(signal))).await
 }
 
+/// Restart every container in place
+#[utoipa::path(post, path = "/v1/allocations/{id}/restart", responses((status = 200, body = Allocation)))]
 pub async fn restart(caller: Caller) -> Answer {
     let by = caller.sender.owner.name.clone();
     order(caller, Command::Container(None, ContainerCommand::Restart(by))).await
 }
 
+/// Add or replace files
+#[utoipa::path(post, path = "/v1/allocations/{id}/files", request_body = LocalizeRequest,
+    responses((status = 200, body = Allocation)))]
 pub async fn localize(caller: Caller, payload: Payload) -> Answer {
     let files = caller.json::<LocalizeRequest>(payload).await?.files;
     validate::files(&files).map_err(Refusal::from)?;

@@ -5,17 +5,18 @@ use actix_web::{
     web::{self, Payload},
 };
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{
     access::Caller,
-    allocations,
+    allocations, audit,
     errors::{Answer, not_found},
-    input::{StopQuery, WaitQuery},
+    input::{IdempotencyKey, StopQuery, WaitQuery},
 };
 use crate::{
     actors::Admission,
     model::{
-        Application, ApplicationId, Code, Reason, Refusal, Span, Until, limits,
+        self, Application, ApplicationId, Code, Reason, Refusal, Span, Until, limits,
         records::{ApplicationRecord, Ending},
         validate,
     },
@@ -26,8 +27,9 @@ const QUICK_BYTES: usize = 64 << 10;
 /// How often a wait for `active` or `ready` looks, since members' changes wake nobody.
 const LOOK: std::time::Duration = std::time::Duration::from_millis(20);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 struct CreateQuery {
     wait: Option<Until>,
     timeout: Option<Span>,
@@ -58,6 +60,10 @@ async fn view_when(caller: &Caller, id: ApplicationId, query: &WaitQuery) -> Ans
     Ok(caller.application(record).await?)
 }
 
+/// Submit an array or a job
+#[utoipa::path(post, path = "/v1/applications", params(CreateQuery, IdempotencyKey),
+    request_body = model::ApplicationRequest,
+    responses((status = 201, body = Application), (status = 200, body = Application, description = "A dry run")))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     caller.must_be_a_user()?;
     let (query, body) = (caller.query::<CreateQuery>()?, caller.bytes(payload, limits::BODY_BYTES).await?);
@@ -75,6 +81,7 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     }
     let made = work.subject().1;
     let id = ApplicationId(caller.submit(work).await?.number);
+    audit::created(&caller.request, id);
     if let Err(refusal) = caller.saved().await {
         // None of it starts before it is saved. What joined an older application is left to start then.
         if let Some(record) = caller.board.application(id)?.filter(|_| id.0 == made) {
@@ -88,10 +95,15 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     Ok(HttpResponse::Created().json(view))
 }
 
+/// List applications
+#[utoipa::path(get, path = "/v1/applications", params(model::ListQuery),
+    responses((status = 200, body = model::ApplicationPage)))]
 pub async fn list(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(caller.applications(allocations::filter(&caller)?).await?))
 }
 
+/// Read an application
+#[utoipa::path(get, path = "/v1/applications/{id}", params(WaitQuery), responses((status = 200, body = Application)))]
 pub async fn read(caller: Caller) -> Answer {
     let (record, query) = (caller.application_record()?, caller.query::<WaitQuery>()?);
     let view = view_when(&caller, record.id, &query).await?;
@@ -99,6 +111,9 @@ pub async fn read(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(view))
 }
 
+/// Stop all that is in an application
+#[utoipa::path(delete, path = "/v1/applications/{id}", params(StopQuery),
+    responses((status = 200, body = Application)))]
 pub async fn stop(caller: Caller) -> Answer {
     let (record, query) = (caller.application_record()?, caller.query::<StopQuery>()?);
     let (id, ending) = (record.id, query.ending(&caller, &record.owner));
@@ -109,6 +124,9 @@ pub async fn stop(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(view))
 }
 
+/// Run again what failed in an application
+#[utoipa::path(post, path = "/v1/applications/{id}/retry", params(WaitQuery),
+    responses((status = 200, body = Application)))]
 pub async fn retry(caller: Caller) -> Answer {
     let (id, query) = (caller.application_record()?.id, caller.query::<WaitQuery>()?);
     caller.retry(id).await?;

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use actix_web::{HttpResponse, web::Payload};
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{
     access::Caller,
-    allocations,
+    allocations, audit,
     errors::{Answer, not_found},
-    input::{StopQuery, WaitQuery, signal_number},
+    input::{IdempotencyKey, StopQuery, WaitQuery, signal_number},
 };
 use crate::{
     actors::{Admission, Command, ContainerCommand},
     model::{
-        Container, ContainerId, ContainerState, InputProgress, Reason, Refusal, ReplaceRequest, SignalRequest, Until,
-        limits,
+        self, Container, ContainerId, ContainerState, InputProgress, Reason, Refusal, ReplaceRequest, SignalRequest,
+        Until, limits,
         records::{ContainerPhase, Ending, Entry, Then},
         validate,
     },
@@ -63,6 +64,9 @@ async fn pass_on(caller: Caller, command: ContainerCommand) -> Answer {
     Ok(HttpResponse::Ok().json(view_when(&caller, &id, &WaitQuery::default()).await?))
 }
 
+/// Start a container in an allocation
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers", params(WaitQuery, IdempotencyKey),
+    request_body = model::ContainerRequest, responses((status = 201, body = Container)))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     let (allocation, query) = (caller.allocation_id()?, caller.query::<WaitQuery>()?);
     let body = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;
@@ -70,6 +74,7 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     let receipt = receipt.unwrap_or_else(|| caller.unique_receipt());
     let new = Admission::new(&caller, &sender).container(validate::decode(&body)?, allocation, receipt)?;
     let id = ContainerId { allocation, name: caller.add_container(allocation, new).await? };
+    audit::created(&caller.request, &id);
     let view = view_when(&caller, &id, &query).await?;
     match caller.saved().await {
         Err(refusal) if view.state != ContainerState::Finished => {
@@ -81,6 +86,9 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     }
 }
 
+/// Read a container
+#[utoipa::path(get, path = "/v1/allocations/{id}/containers/{name}", params(WaitQuery),
+    responses((status = 200, body = Container)))]
 pub async fn read(caller: Caller) -> Answer {
     let (id, query) = (caller.container_id()?, caller.query::<WaitQuery>()?);
     let view = view_when(&caller, &id, &query).await?;
@@ -88,6 +96,9 @@ pub async fn read(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(view))
 }
 
+/// Stop a container
+#[utoipa::path(delete, path = "/v1/allocations/{id}/containers/{name}", params(StopQuery),
+    responses((status = 200, body = Container)))]
 pub async fn stop(caller: Caller) -> Answer {
     let (id, query) = (caller.container_id()?, caller.query::<StopQuery>()?);
     if view_when(&caller, &id, &WaitQuery::default()).await?.state != ContainerState::Finished {
@@ -99,41 +110,63 @@ pub async fn stop(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(view))
 }
 
+/// Restart a container in place
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/restart", params(WaitQuery),
+    responses((status = 200, body = Container)))]
 pub async fn restart(caller: Caller) -> Answer {
     let by = caller.sender.owner.name.clone();
     change(caller, ContainerCommand::Restart(by)).await
 }
 
+/// Restart a container with a new command, variables or files
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/replace", params(WaitQuery),
+    request_body = ReplaceRequest, responses((status = 200, body = Container)))]
 pub async fn replace(caller: Caller, payload: Payload) -> Answer {
     let request = caller.json::<ReplaceRequest>(payload).await?;
     validate::replacement(&request).map_err(Refusal::from)?;
     change(caller, ContainerCommand::Replace(Arc::new(request))).await
 }
 
+/// Keep a replacement for good
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/commit", params(WaitQuery),
+    responses((status = 200, body = Container)))]
 pub async fn commit(caller: Caller) -> Answer {
     change(caller, ContainerCommand::Commit).await
 }
 
+/// Go back to what ran before a replacement
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/rollback", params(WaitQuery),
+    responses((status = 200, body = Container)))]
 pub async fn roll_back(caller: Caller) -> Answer {
     change(caller, ContainerCommand::RollBack).await
 }
 
+/// Start a container's lease afresh
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/renew",
+    responses((status = 200, body = Container)))]
 pub async fn renew(caller: Caller) -> Answer {
     pass_on(caller, ContainerCommand::Renew).await
 }
 
+/// Send a signal to a container
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/signal", request_body = SignalRequest,
+    responses((status = 200, body = Container)))]
 pub async fn signal(caller: Caller, payload: Payload) -> Answer {
     let signal = signal_number(&caller.json::<SignalRequest>(payload).await?.signal)?;
     pass_on(caller, ContainerCommand::Signal(signal)).await
 }
 
+/// Resize a container's terminal
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/terminal", request_body = model::TerminalSize,
+    responses((status = 200, body = Container)))]
 pub async fn resize_terminal(caller: Caller, payload: Payload) -> Answer {
     let size = caller.json(payload).await?;
     pass_on(caller, ContainerCommand::Resize(size)).await
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 struct InputQuery {
     /// Of the body's first byte. Bytes that were taken before are passed over.
     offset: u64,
@@ -141,6 +174,10 @@ struct InputQuery {
     end: bool,
 }
 
+/// Write to a container's standard input
+#[utoipa::path(post, path = "/v1/allocations/{id}/containers/{name}/stdin", params(InputQuery),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 200, body = InputProgress)))]
 pub async fn input(caller: Caller, payload: Payload) -> Answer {
     let (id, query) = (caller.container_id()?, caller.query::<InputQuery>()?);
     let bytes = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;

@@ -45,7 +45,8 @@ impl ResponseError for Refused {
     fn error_response(&self) -> HttpResponse {
         let mut response = HttpResponse::build(self.status_code());
         match self.0.code {
-            Code::Unauthorized => _ = response.insert_header((header::WWW_AUTHENTICATE, "Bearer")),
+            // A stranger gets no connection to keep.
+            Code::Unauthorized => _ = response.insert_header((header::WWW_AUTHENTICATE, "Bearer")).force_close(),
             Code::Retry | Code::QueueFull => _ = response.insert_header((header::RETRY_AFTER, "1")),
             _ => {}
         }

@@ -5,6 +5,7 @@ use std::{convert::Infallible, fmt::Write, time::Duration};
 use actix_web::{HttpResponse, http::header, web::Bytes};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{
     access::Caller,
@@ -17,8 +18,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// The pause between batches, so that a busy node is not woken per event and reader.
 const PACE: Duration = Duration::from_millis(5);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 struct EventQuery {
     /// The id of the last event seen. Without it, the stream begins now.
     after: Option<u64>,
@@ -39,6 +41,11 @@ fn frames(events: &[Event]) -> Bytes {
     text.into()
 }
 
+/// Follow changes of state
+///
+/// The `data` of each server-sent event is an `Event`.
+#[utoipa::path(get, path = "/v1/events", params(EventQuery),
+    responses((status = 200, content_type = "text/event-stream")))]
 pub async fn stream(caller: Caller) -> Answer {
     let query = caller.query::<EventQuery>()?;
     let (confined, allocation) = (caller.sender.confined, caller.sender.confined.or(query.allocation));

@@ -3,10 +3,18 @@
 use std::time::Duration;
 
 use actix_web::{
+    HttpRequest,
     http::header,
     web::{self, Bytes, Payload},
 };
 use serde::{Deserialize, de::DeserializeOwned};
+use utoipa::{
+    IntoParams,
+    openapi::{
+        ObjectBuilder, Required, Type,
+        path::{Parameter, ParameterBuilder, ParameterIn},
+    },
+};
 
 use super::{access::Caller, errors::Answer};
 use crate::model::{
@@ -19,16 +27,18 @@ use crate::model::{
 const BODY_TIME: Duration = Duration::from_secs(60);
 const KEY_BYTES: usize = 255;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct WaitQuery {
     pub wait: Option<Until>,
     /// After this long, answer with the state as it is.
     pub timeout: Option<Span>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default, deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct StopQuery {
     pub wait: Option<Until>,
     pub timeout: Option<Span>,
@@ -58,6 +68,32 @@ impl StopQuery {
     }
 }
 
+/// Says in the schema which calls honour the header.
+pub struct IdempotencyKey;
+
+impl IntoParams for IdempotencyKey {
+    fn into_params(_: impl Fn() -> Option<ParameterIn>) -> Vec<Parameter> {
+        let text = ObjectBuilder::new().schema_type(Type::String).min_length(Some(1)).max_length(Some(KEY_BYTES));
+        let header = ParameterBuilder::new().name("Idempotency-Key").parameter_in(ParameterIn::Header);
+        let meaning = "A request that is sent again with the same key gets the first answer, and starts nothing.";
+        vec![header.required(Required::False).description(Some(meaning)).schema(Some(text)).build()]
+    }
+}
+
+pub async fn body(request: &HttpRequest, payload: Payload, limit: usize) -> Answer<Bytes> {
+    let too_large =
+        || Refusal::new(Code::TooLarge, format!("the body is larger than the limit of {}", Size(limit as u64)));
+    let length = request.headers().get(header::CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
+    if length.is_some_and(|length: usize| length > limit) {
+        return Err(too_large().into());
+    }
+    let read = tokio::time::timeout(BODY_TIME, payload.to_bytes_limited(limit)).await;
+    let read = read.map_err(|_| Refusal::invalid(format!("the body did not arrive within {}", Span(BODY_TIME))))?;
+    Ok(read
+        .map_err(|_| too_large())?
+        .map_err(|error| Refusal::invalid(format!("the body could not be read: {error}")))?)
+}
+
 impl Caller {
     pub fn query<T: DeserializeOwned>(&self) -> Answer<T> {
         let query = web::Query::<T>::from_query(self.request.query_string());
@@ -65,18 +101,7 @@ impl Caller {
     }
 
     pub async fn bytes(&self, payload: Payload, limit: usize) -> Answer<Bytes> {
-        let too_large =
-            || Refusal::new(Code::TooLarge, format!("the body is larger than the limit of {}", Size(limit as u64)));
-        let length =
-            self.request.headers().get(header::CONTENT_LENGTH).and_then(|text| text.to_str().ok()?.parse().ok());
-        if length.is_some_and(|length: usize| length > limit) {
-            return Err(too_large().into());
-        }
-        let read = tokio::time::timeout(BODY_TIME, payload.to_bytes_limited(limit)).await;
-        let read = read.map_err(|_| Refusal::invalid(format!("the body did not arrive within {}", Span(BODY_TIME))))?;
-        Ok(read
-            .map_err(|_| too_large())?
-            .map_err(|error| Refusal::invalid(format!("the body could not be read: {error}")))?)
+        body(&self.request, payload, limit).await
     }
 
     pub async fn json<T: DeserializeOwned>(&self, payload: Payload) -> Answer<T> {

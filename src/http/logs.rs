@@ -28,6 +28,11 @@ const PACE: Duration = Duration::from_millis(10);
 /// Threads that read logs at once, however many followers wake together.
 static READERS: Semaphore = Semaphore::const_new(4);
 
+/// Read a container's output
+///
+/// The header `Wharf-Offset` gives the offset of the first byte.
+#[utoipa::path(get, path = "/v1/allocations/{id}/containers/{name}/logs", params(LogQuery),
+    responses((status = 200, content((String = "text/plain"), ("application/x-ndjson")))))]
 pub async fn container(caller: Caller) -> Answer {
     let (id, query) = (scope::container(&caller).await?, query(&caller)?);
     if query.json || query.prefix {
@@ -39,11 +44,17 @@ pub async fn container(caller: Caller) -> Answer {
     Ok(reply("text/plain; charset=utf-8").insert_header(("Wharf-Offset", offset)).streaming(body))
 }
 
+/// Read an allocation's output, merged by time
+#[utoipa::path(get, path = "/v1/allocations/{id}/logs", params(LogQuery),
+    responses((status = 200, content((String = "text/plain"), ("application/x-ndjson")))))]
 pub async fn allocation(caller: Caller) -> Answer {
     let (id, query) = (scope::allocation(&caller).await?, query(&caller)?);
     merged(caller, Scope::Allocation(id), query).await
 }
 
+/// Read an application's output, merged by time
+#[utoipa::path(get, path = "/v1/applications/{id}/logs", params(LogQuery),
+    responses((status = 200, content((String = "text/plain"), ("application/x-ndjson")))))]
 pub async fn application(caller: Caller) -> Answer {
     let (scope, query) = (scope::application(&caller).await?, query(&caller)?);
     merged(caller, scope, query).await

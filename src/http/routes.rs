@@ -1,67 +1,94 @@
-//! Which handler serves which path. Paths are tried in order, so the busiest come first.
+//! The list of calls. A handler's own annotation gives both its route and its place in the schema.
 
 use actix_web::{
-    HttpRequest, Resource,
-    web::{self, ServiceConfig, delete, get, patch, post},
+    FromRequest, Handler, HttpRequest, Responder, Route,
+    http::{Method, header},
+    web::{self, ServiceConfig},
 };
+use utoipa::openapi::HttpMethod;
 
-use super::{allocations, applications, containers, errors::Answer, events, logs, node};
+use super::{
+    allocations, applications, audit, containers, dashboard,
+    errors::{Answer, Refused},
+    events, logs, metrics, node, schema,
+};
 use crate::model::{Code, Refusal};
 
-fn at(path: &str) -> Resource {
-    web::resource(path).default_service(web::to(async |request: HttpRequest| -> Answer {
-        Err(Refusal::new(Code::MethodNotAllowed, format!("{} does not take {}", request.path(), request.method()))
-            .into())
-    }))
+macro_rules! calls {
+    ($($module:ident::{$($handler:ident),+},)+) => {
+        #[derive(utoipa::OpenApi)]
+        #[openapi(paths($($($module::$handler),+),+))]
+        pub struct Described;
+
+        fn calls() -> Vec<Call> {
+            pastey::paste! { vec![$($(Call::of::<$module::[<__path_ $handler>], _, _>($module::$handler)),+),+] }
+        }
+    };
+}
+
+calls! {
+    allocations::{create, list, read, release, resize, renew, pause, resume, signal, restart, localize},
+    containers::{create, read, stop, input, renew, signal, restart, replace, commit, roll_back, resize_terminal},
+    logs::{container, allocation, application},
+    applications::{create, list, read, stop, retry},
+    node::{describe, history, queue, drain, undrain, shutdown, rotate_token, actors, inject, alive},
+    events::{stream},
+    metrics::{read},
+    schema::{read},
+    dashboard::{link, sign_in},
+}
+
+/// These carry a stream or a heartbeat. An audit line for each would drown the rest.
+const UNAUDITED: [&str; 3] = ["/stdin", "/terminal", "/renew"];
+
+struct Call {
+    path: String,
+    method: Method,
+    route: Route,
+}
+
+impl Call {
+    fn of<P: utoipa::Path, H: Handler<A, Output: Responder + 'static>, A: FromRequest + 'static>(handler: H) -> Self {
+        let method = match P::methods()[..] {
+            [HttpMethod::Get] => Method::GET,
+            [HttpMethod::Post] => Method::POST,
+            [HttpMethod::Patch] => Method::PATCH,
+            [HttpMethod::Delete] => Method::DELETE,
+            _ => unreachable!("a handler serves one of these methods"),
+        };
+        Self { path: P::path(), route: web::method(method.clone()).to(handler), method }
+    }
+}
+
+fn mount(config: &mut ServiceConfig, mut calls: Vec<Call>) {
+    // Paths are tried in order. Fixed ones cost next to nothing, and of the others the short ones are the busiest.
+    calls.sort_by_key(|call| (call.path.contains('{'), call.path.matches('/').count()));
+    while let Some(path) = calls.first().map(|call| call.path.clone()) {
+        let served: Vec<_> = calls.extract_if(.., |call| call.path == path).collect();
+        let allowed = served.iter().map(|call| call.method.as_str()).collect::<Vec<_>>().join(", ");
+        let resource = web::resource(&path).default_service(web::to(move |request: HttpRequest| {
+            let why = format!("{} does not take {}, only {allowed}", request.path(), request.method());
+            let refusal = Err::<&str, _>(Refused(Refusal::new(Code::MethodNotAllowed, why)));
+            std::future::ready(refusal.customize().insert_header((header::ALLOW, allowed.clone())))
+        }));
+        let resource = served.into_iter().fold(resource, |resource, call| resource.route(call.route));
+        if UNAUDITED.iter().any(|end| path.ends_with(end)) {
+            config.service(resource);
+        } else {
+            config.service(resource.wrap_fn(audit::record));
+        }
+    }
 }
 
 pub fn all(config: &mut ServiceConfig) {
-    config
-        .service(at("/v1/allocations").route(post().to(allocations::create)).route(get().to(allocations::list)))
-        .configure(one_allocation)
-        .service(at("/v1/applications").route(post().to(applications::create)).route(get().to(applications::list)))
-        .service(at("/v1/applications/{id}").route(get().to(applications::read)).route(delete().to(applications::stop)))
-        .service(at("/v1/applications/{id}/retry").route(post().to(applications::retry)))
-        .service(at("/v1/applications/{id}/logs").route(get().to(logs::application)))
-        .service(at("/v1/node").route(get().to(node::describe)))
-        .service(at("/v1/queue").route(get().to(node::queue)))
-        .service(at("/v1/events").route(get().to(events::stream)))
-        .service(at("/v1/drain").route(post().to(node::drain)).route(delete().to(node::undrain)))
-        .service(at("/v1/shutdown").route(post().to(node::shutdown)))
-        .service(at("/v1/token").route(post().to(node::rotate_token)))
-        .service(at("/v1/actors").route(get().to(node::actors)))
-        .service(at("/v1/faults").route(post().to(node::inject)))
-        .service(at("/healthz").route(get().to(node::alive)))
-        .default_service(web::to(async |request: HttpRequest| -> Answer {
-            Err(Refusal::new(Code::NotFound, format!("there is nothing at {}", request.path())).into())
-        }));
+    mount(config, calls());
+    config.service(web::resource(["/", "/ui/{file}"]).get(dashboard::file));
+    config.default_service(web::to(async |request: HttpRequest| -> Answer {
+        Err(Refusal::new(Code::NotFound, format!("there is nothing at {}", request.path())).into())
+    }));
 }
 
 /// All that the holder of an allocation's token can reach.
 pub fn one_allocation(config: &mut ServiceConfig) {
-    let container = web::scope("/containers/{name}")
-        .service(at("").route(get().to(containers::read)).route(delete().to(containers::stop)))
-        .service(at("/logs").route(get().to(logs::container)))
-        .service(at("/stdin").route(post().to(containers::input)))
-        .service(at("/renew").route(post().to(containers::renew)))
-        .service(at("/signal").route(post().to(containers::signal)))
-        .service(at("/restart").route(post().to(containers::restart)))
-        .service(at("/replace").route(post().to(containers::replace)))
-        .service(at("/commit").route(post().to(containers::commit)))
-        .service(at("/rollback").route(post().to(containers::roll_back)))
-        .service(at("/terminal").route(post().to(containers::resize_terminal)));
-    let whole = at("").route(get().to(allocations::read)).route(delete().to(allocations::release));
-    config.service(
-        web::scope("/v1/allocations/{id}")
-            .service(whole.route(patch().to(allocations::resize)))
-            .service(at("/containers").route(post().to(containers::create)))
-            .service(at("/renew").route(post().to(allocations::renew)))
-            .service(at("/pause").route(post().to(allocations::pause)))
-            .service(at("/resume").route(post().to(allocations::resume)))
-            .service(at("/signal").route(post().to(allocations::signal)))
-            .service(at("/restart").route(post().to(allocations::restart)))
-            .service(at("/logs").route(get().to(logs::allocation)))
-            .service(at("/files").route(post().to(allocations::localize)))
-            .service(container),
-    );
+    mount(config, calls().into_iter().filter(|call| call.path.starts_with("/v1/allocations/{id}")).collect());
 }

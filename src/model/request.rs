@@ -409,6 +409,8 @@ words! {
 
 request! {
     /// The query of `GET /v1/allocations` and `GET /v1/applications`.
+    #[derive(utoipa::IntoParams)]
+    #[into_params(parameter_in = Query)]
     ListQuery {
         state: Selection,
         /// An id or a name.
@@ -427,6 +429,8 @@ request! {
 
 request! {
     /// The query of the `logs` calls.
+    #[derive(utoipa::IntoParams)]
+    #[into_params(parameter_in = Query)]
     LogQuery {
         /// One stream as raw bytes. The default for a container is `stdout`.
         stream: Option<Stream>,

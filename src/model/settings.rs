@@ -107,7 +107,7 @@ impl Default for Settings {
             listen: None,
             tls_certificate: None,
             tls_key: None,
-            max_connections: 4_096,
+            max_connections: 16_384,
             cpu: None,
             mem: None,
             resources: BTreeMap::new(),

@@ -229,6 +229,29 @@ pub struct ClassLoad {
     pub used: Usage,
 }
 
+/// What one class held and used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ClassSample {
+    pub granted_cpu: super::Cpu,
+    pub used_cpu: f64,
+    pub granted_memory_bytes: u64,
+    pub used_memory_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LoadSample {
+    pub time: Timestamp,
+    pub guaranteed: ClassSample,
+    pub opportunistic: ClassSample,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LoadHistory {
+    pub now: Timestamp,
+    /// Oldest first. Each holds until the next.
+    pub samples: Vec<LoadSample>,
+}
+
 words! {
     Isolation {
         CgroupV2 = "cgroup-v2",
@@ -302,6 +325,13 @@ pub struct ActorStatus {
     pub name: String,
     pub kind: ActorKind,
     pub restarts: u32,
+}
+
+/// Signs a browser in to the dashboard, once.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct SignInLink {
+    pub url: String,
+    pub expires_in_seconds: u64,
 }
 
 /// The reply to `POST .../stdin`.

@@ -205,9 +205,12 @@ impl Board {
         if !ended.all.is_empty() {
             batch.put(Kind::Ended.key(self.take_run().0), &ended);
         }
+        let began = clock::moment();
         let written = self.write(&mut batch);
+        let took = clock::moment().since(began);
 
         let mut state = self.lock();
+        state.counters.commit(took, written.is_ok());
         state.history += ended.weight();
         if let Err(error) = written {
             self.commits.send_modify(|progress| progress.failed = Some((generation, error.to_string())));

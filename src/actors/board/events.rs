@@ -74,9 +74,11 @@ impl State {
             AllocationPhase::Releasing(cause) => Some(cause.clone().into()),
             _ => entry.allocation.outcome().cloned(),
         };
+        let gave_way = entry.allocation.phase == AllocationPhase::Paused { by_preemption: true };
+        let message = gave_way.then(|| "preempted by guaranteed work".into());
         self.tell(
             Some(entry.allocation.spec.owner.uid),
-            Event { outcome, ..about(entry, EventKind::Allocation, state) },
+            Event { outcome, message, ..about(entry, EventKind::Allocation, state) },
         );
     }
 

@@ -41,6 +41,8 @@ impl State {
             events: Events::new(),
             details: Default::default(),
             usage: Default::default(),
+            load: Default::default(),
+            counters: Default::default(),
             problems: Default::default(),
             warnings: Vec::new(),
         }

@@ -6,6 +6,7 @@
 
 mod applications;
 mod commit;
+mod counters;
 mod environments;
 mod events;
 mod expiry;

@@ -2,7 +2,7 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -10,11 +10,13 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Array, Signals, commit::Unsaved, environments::Environments, events::Events, keys, marks::Marks, watch::Watchers,
+    Array, Signals, commit::Unsaved, counters::Counters, environments::Environments, events::Events, keys,
+    marks::Marks, watch::Watchers,
 };
 use crate::{
     model::{
-        AllocationId, ApplicationId, ContainerId, Layout, Moment, Name, RunId, Usage, limits,
+        AllocationId, AllocationState, ApplicationId, ContainerId, Layout, LoadSample, Moment, Name, RunId, Usage,
+        limits,
         records::{
             AllocationEvent, AllocationRecord, ApplicationRecord, ContainerEvent, ContainerRecord, Digest, Ending,
             Entry, IdSet, Tally,
@@ -67,6 +69,9 @@ pub struct State {
     pub(super) events: Events,
     pub(super) details: HashMap<ContainerId, String>,
     pub usage: HashMap<AllocationId, Usage>,
+    /// What was granted and used lately, oldest first.
+    pub load: VecDeque<LoadSample>,
+    pub counters: Counters,
     /// Why no work is admitted, by who says so.
     pub problems: BTreeMap<String, String>,
     pub warnings: Vec<String>,
@@ -151,6 +156,7 @@ impl State {
         change(record);
         let after = record.state();
         if after != before {
+            self.counters.allocation(record, before == AllocationState::Queued);
             let (application, row, now) = (record.application, record.row(), record.phase.clone());
             if Tally::from(&phase) != Tally::from(&now) {
                 self.count(application, row, id, 1, (&phase).into(), (&now).into());
@@ -200,7 +206,9 @@ impl State {
         let Some(slot) = self.slots.get_mut(&id.allocation) else { return };
         let Some(record) = slot.entry.containers.iter_mut().rfind(|record| record.name == id.name) else { return };
         let (before, was_ready, on_trial) = (record.state(), record.is_ready(), record.trial.clone());
+        let (attempts, restarts) = (record.attempts, record.restarts);
         change(record);
+        let (launched, restarted) = (record.attempts > attempts, record.restarts > restarts);
         let (after, number) = (record.state(), record.number);
         let became_ready = !was_ready && record.is_ready() && record.spec.request.readiness.is_some();
         let rolled_back =
@@ -208,9 +216,18 @@ impl State {
         if (after != before || became_ready) && !self.details.is_empty() {
             self.details.remove(id);
         }
-        for (happened, word) in
-            [(rolled_back, "rolled_back"), (after != before, after.as_str()), (became_ready, "ready")]
-        {
+        if restarted {
+            self.counters.restarts.inc();
+        }
+        if launched {
+            self.counters.launches.inc();
+        }
+        for (happened, word) in [
+            (rolled_back, "rolled_back"),
+            (restarted, "restarted"),
+            (after != before, after.as_str()),
+            (became_ready, "ready"),
+        ] {
             if happened {
                 self.tell_container(id, word);
             }

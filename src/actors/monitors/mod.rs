@@ -3,6 +3,7 @@
 mod aggregation;
 mod disk;
 mod health;
+mod history;
 mod pressure;
 mod retention;
 mod usage;
@@ -19,6 +20,7 @@ pub fn start(node: &Node) {
     watch(node, "usage", usage::Usage::new);
     watch(node, "pressure", pressure::Pressure::new);
     watch(node, "health", health::Health::new);
+    watch(node, "history", history::History::new);
     watch(node, "retention", retention::Retention::new);
     watch(node, "aggregation", aggregation::Aggregation::new);
 }

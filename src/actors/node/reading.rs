@@ -129,6 +129,10 @@ impl Node {
         self.registry.statuses()
     }
 
+    pub fn actor_restarts(&self, kind: model::ActorKind) -> u64 {
+        self.registry.restarts(kind)
+    }
+
     pub async fn describe(&self) -> Result<model::Node, Refusal> {
         let queue::Load { guaranteed, opportunistic, queue } = self.ask_queue(queue::MeasureLoad).await?;
         let (first, second) = (&guaranteed.allocated, &opportunistic.allocated);

@@ -29,6 +29,7 @@ const POLL: Duration = Duration::from_millis(5);
 /// After another daemon won the state directory, in case that one is on its way out.
 const RIVAL_PAUSE: Duration = Duration::from_millis(500);
 const LOG_LINES: usize = 10;
+const SERVICE: &str = "wharf.service";
 
 /// All that the daemon inherits, beside its settings. A shell's other variables may hold secrets.
 const INHERITED: [&str; 8] = [
@@ -46,12 +47,18 @@ pub fn ensure_running(layout: &Layout) -> Result {
     if UnixStream::connect(layout.socket()).is_ok() {
         return Ok(());
     }
+    // systemd's own test for whether it runs the machine.
+    let mut scoped = Path::new("/run/systemd/system").exists();
+    if scoped && Uid::effective().is_root() && systemctl("is-enabled") {
+        // A daemon started beside the service, as while that restarts, would lock it out of its state directory.
+        note(format!("starting {SERVICE}"));
+        let log = format!("journalctl --unit {SERVICE}");
+        return if systemctl("start") { Ok(()) } else { Err(Error::NotStarted { log }) };
+    }
     note(format!("starting a daemon in {}; `wharf shutdown` ends it", layout.0.display()));
     let log = open_log(layout).to(format_args!("write to {}", layout.daemon_log().display()))?;
     let (began, logged) = (Instant::now(), log.metadata().map_or(0, |file| file.len() as usize));
     let client = Client::local(&layout.0).with_patience(Duration::ZERO).with_timeout(START_LIMIT);
-    // systemd's own test for whether it runs the machine.
-    let mut scoped = Path::new("/run/systemd/system").exists();
     let (mut supervisor, mut due): (Option<Child>, _) = (None, began);
     while began.elapsed() < START_LIMIT {
         // A daemon listens before it recovers, and may yet fail.
@@ -87,6 +94,10 @@ pub fn ensure_running(layout: &Layout) -> Result {
     let lines: Vec<&str> = news.lines().collect();
     lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|line| note(line.trim_start_matches("wharf: ")));
     Err(Error::NotStarted { log: layout.daemon_log().display().to_string() })
+}
+
+fn systemctl(verb: &str) -> bool {
+    Command::new("systemctl").args([verb, SERVICE]).output().is_ok_and(|output| output.status.success())
 }
 
 fn open_log(layout: &Layout) -> io::Result<File> {
