@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use nix::sys::signal::Signal;
 
 use super::{awkward_arguments, interruptible, live, nul_ended};
-use crate::support::{Daemon, Ran, Running, is_alive, until};
+use crate::support::{Daemon, Ran, Running, is_alive, skip, until};
 
 #[test]
 fn tcp_needs_the_token_and_beyond_loopback_tls() {
@@ -36,6 +36,26 @@ fn a_proxy_in_the_environment_is_never_used() {
         .ok();
     proxy.set_nonblocking(true).unwrap();
     assert!(proxy.accept().is_err());
+}
+
+#[test]
+fn tls_is_trusted_only_with_the_right_authority() {
+    let mut daemon = Daemon::builder().tcp().prepare();
+    let new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1";
+    let script = format!(
+        "{new} -subj /CN=ca -keyout ca.key -out ca.pem && {new} -subj /CN=node -keyout node.key -out node.pem \
+         -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    );
+    if !Ran::of(&mut daemon.shell(&script)).status.success() {
+        return skip("needs OpenSSL 3's command to make a certificate");
+    }
+    let [certificate, key] = ["node.pem", "node.key"].map(|name| daemon.path(name).display().to_string());
+    daemon.reconfigure(|builder| builder.setting("tls_certificate", certificate).setting("tls_key", key));
+    daemon.start_again();
+    let hello = || daemon.remote_command(["run", "--", "echo", "hello"]);
+    assert_eq!(Ran::of(hello().env("WHARF_CA_FILE", "ca.pem")).ok(), "hello\n");
+    Ran::of(&mut hello()).exits(125).says("certificate");
+    Ran::of(hello().env("WHARF_CA_FILE", "ca.key")).exits(125).says("ca.key");
 }
 
 #[test]
