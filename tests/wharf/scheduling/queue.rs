@@ -36,16 +36,17 @@ fn short_cpu_work_runs_behind_a_head_that_waits_for_memory() {
     pid(&daemon, &head);
 }
 
+/// More than a forecast plays. `cargo bench -- submissions` times ten thousand.
 #[test]
-fn ten_thousand_requests_queue_one_by_one_and_each_has_an_estimate() {
+fn a_thousand_requests_queue_one_by_one_and_each_has_an_estimate() {
     let daemon = node(1, "1G").start();
     running(&daemon, "--expect 1h");
     let request = json!({"expect": "1h", "containers": [{"command": ["sleep", "600"]}]});
     let (client, request) = (daemon.client(), serde_json::from_value::<AllocationRequest>(request).unwrap());
     let estimate = |_| client.allocate(&request).unwrap().waiting.unwrap().estimated_wait_seconds.unwrap();
-    let hours = (0..10_000).map(estimate).fold(0.0, f64::max) / 3_600.0;
-    assert!((9_500.0..10_500.0).contains(&hours), "{hours}");
-    assert_eq!(daemon.node().queue.length, 10_000);
+    let hours = (0..1_000).map(estimate).fold(0.0, f64::max) / 3_600.0;
+    assert!((950.0..1_050.0).contains(&hours), "{hours}");
+    assert_eq!(daemon.node().queue.length, 1_000);
 }
 
 #[test]
