@@ -146,7 +146,7 @@ fn a_drain_shrinks_the_node_and_leaves_when_its_work_has_ended() {
         let node = cluster.start_node(Kind::Wharf, &[]);
         let late = master.grants(&node, 1, 64).remove(0);
         let (container, pids) = start_tree(cluster, &mut master, &node);
-        let mut drain = cluster.spawn("drain", &mut node.wharf(&["drain"]));
+        let mut drain = cluster.spawn("drain", &mut node.wharf(&["drain", "--wait"]));
         wait_until("the node to shrink", || node.report()["totalResource"]["memory"] == 64);
         master.start(&late, "true");
         let handed_back = master.completed(&late);
