@@ -15,6 +15,7 @@ fn containers_end_with_the_same_statuses() {
     };
     let differences = [
         ("over its memory", json!(["COMPLETE", 0, 0]), json!(["COMPLETE", -104, -104])),
+        ("stopped, exits 42", json!(["COMPLETE", 42, 42]), json!(["COMPLETE", -105, -105])),
         ("with no commands, it lasts", json!(false), json!(true)),
     ];
     // The default leaves a trap too little time on a busy machine.
