@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    future::{Ready, ready},
     io::{self, Write},
     ops::Deref,
     sync::Arc,
@@ -10,6 +9,7 @@ use std::{
 };
 
 use actix_web::{FromRequest, HttpRequest, dev::Payload, http::header, web::Data};
+use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
@@ -24,7 +24,7 @@ use crate::{
     actors::{Node, Sender},
     model::{
         AllocationId, Code, ContainerId, Moment, Refusal, User,
-        records::{Digest, Owner},
+        records::{AllocationRecord, Digest, Owner},
     },
     platform::{clock, users},
 };
@@ -44,6 +44,10 @@ pub fn secret() -> String {
 
 pub fn digest(token: &str) -> Digest {
     Digest::of([token.as_bytes()])
+}
+
+fn confined_to(record: &AllocationRecord) -> Sender {
+    Sender { owner: record.spec.owner.clone(), user: record.spec.user.clone(), admin: false, confined: Some(record.id) }
 }
 
 pub struct Access {
@@ -113,7 +117,7 @@ impl Access {
         let Some(authorization) = request.headers().get(header::AUTHORIZATION) else {
             let peer =
                 request.conn_data::<Peer>().ok_or_else(|| unknown("over TCP, send `Authorization: Bearer TOKEN`"))?;
-            return Ok((self.account(peer.0)?, "socket"));
+            return Ok((self.account(peer.account)?, "socket"));
         };
         let words = authorization.to_str().ok().and_then(|text| text.split_once(' '));
         let token = words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
@@ -146,16 +150,28 @@ impl Access {
 
     fn holder(&self, id: AllocationId, token: &str) -> Result<Option<Sender>, Refusal> {
         let sender = self.node.board.read(id, |entry, _| {
-            let (spec, held) =
-                (&entry.allocation.spec, entry.allocation.token.as_ref()?.as_bytes().ct_eq(token.as_bytes()));
-            (bool::from(held) && (entry.allocation.outside.is_some() || !self.outside_only)).then(|| Sender {
-                owner: spec.owner.clone(),
-                user: spec.user.clone(),
-                admin: false,
-                confined: Some(id),
-            })
+            let record = &entry.allocation;
+            let held = record.token.as_ref()?.as_bytes().ct_eq(token.as_bytes());
+            (bool::from(held) && (record.outside.is_some() || !self.outside_only)).then(|| confined_to(record))
         });
         Ok(sender?.flatten())
+    }
+
+    /// Anyone in the cluster can run work as YARN's account, so on the socket that reaches only its own allocation.
+    async fn confine(&self, request: &HttpRequest, sender: Sender) -> Result<Sender, Refusal> {
+        let is_yarns = |uid| self.node.granter.as_ref().is_some_and(|granter| granter.uid == uid);
+        if sender.confined.is_some() || !is_yarns(sender.owner.uid) {
+            return Ok(sender);
+        }
+        let mut inside = None;
+        if let Some(peer) = request.conn_data::<Peer>()
+            && let Some(id) = self.node.allocation_of(peer.pid).await?
+        {
+            let confine = |record: &AllocationRecord| record.outside.is_some().then(|| confined_to(record));
+            inside = self.node.board.read(id, |entry, _| confine(&entry.allocation))?.flatten();
+        }
+        let why = "YARN's work runs as this account, which therefore reaches only the allocation that it runs in";
+        inside.or(sender.admin.then_some(sender)).ok_or_else(|| Refusal::new(Code::Forbidden, why))
     }
 
     pub(super) fn account(&self, account: Account) -> Result<Sender, Refusal> {
@@ -190,15 +206,17 @@ pub struct Caller {
 
 impl FromRequest for Caller {
     type Error = Refused;
-    type Future = Ready<Answer<Self>>;
+    type Future = LocalBoxFuture<'static, Answer<Self>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        let access = request.app_data::<Data<Access>>().expect("the server is given its access rules");
-        let sender = access.identify(request).map_err(Refused);
-        ready(sender.map(|(sender, via)| {
-            audit::name_caller(request, &sender, via);
-            Self { node: access.node.clone(), sender, request: request.clone() }
-        }))
+        let request = request.clone();
+        Box::pin(async move {
+            let access = request.app_data::<Data<Access>>().expect("the server is given its access rules");
+            let (sender, via) = access.identify(&request)?;
+            let sender = access.confine(&request, sender).await?;
+            audit::name_caller(&request, &sender, via);
+            Ok(Self { node: access.node.clone(), sender, request })
+        })
     }
 }
 
@@ -217,7 +235,9 @@ impl Caller {
 
     pub fn must_be_a_user(&self) -> Answer<()> {
         match self.sender.confined {
-            Some(id) => Err(Refusal::new(Code::Forbidden, format!("this token is for allocation {id} only")).into()),
+            Some(id) => {
+                Err(Refusal::new(Code::Forbidden, format!("this caller may reach allocation {id} only")).into())
+            }
             None => Ok(()),
         }
     }

@@ -23,9 +23,12 @@ pub fn limit(settings: &Settings) -> usize {
     settings.max_connections.min((files / FILE_SHARE) as usize).max(1)
 }
 
-/// The account of a caller on the socket.
+/// A caller on the socket.
 #[derive(Clone, Copy)]
-pub struct Peer(pub Account);
+pub struct Peer {
+    pub account: Account,
+    pub pid: u32,
+}
 
 /// Marks a connection that has been told to try again.
 pub struct TurnedAway;
@@ -70,7 +73,7 @@ impl Seats {
         match self.take(peer.uid()) {
             Ok(seat) => {
                 data.insert(seat);
-                data.insert(Peer((peer.uid(), peer.gid())));
+                data.insert(Peer { account: (peer.uid(), peer.gid()), pid: peer.pid().unwrap_or(0) as u32 });
             }
             Err(held) => {
                 let why = format!(

@@ -23,7 +23,7 @@ const LONGEST_GAP: Duration = Duration::from_secs(8);
 pub struct SampleTarget {
     pub allocation: AllocationId,
     pub(super) keeper: KeeperId,
-    pub(super) keeper_pid: u32,
+    pub keeper_pid: u32,
     pub(super) site: Arc<Site>,
 }
 

@@ -75,6 +75,17 @@ pub fn pids() -> impl Iterator<Item = u32> {
     fs::read_dir("/proc").into_iter().flatten().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
 
+/// A process's parent, that one's parent, and so on. None if one of them ended meanwhile.
+pub fn ancestors(mut pid: u32) -> Option<Vec<u32>> {
+    let mut ancestors = Vec::new();
+    // Zero stands for whatever is outside this PID namespace.
+    while pid != 0 {
+        pid = Stat::of(pid).filter(|stat| !stat.dead && !ancestors.contains(&stat.parent))?.parent;
+        ancestors.push(pid);
+    }
+    Some(ancestors)
+}
+
 /// Every process, by its parent.
 pub struct Family(HashMap<u32, Vec<Stat>>);
 

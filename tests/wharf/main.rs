@@ -14,9 +14,9 @@ mod recovery;
 mod redis;
 mod replacing;
 mod retention;
+mod scheduling;
 mod schema;
 mod services;
-mod scheduling;
 mod store;
 mod supervisor;
 

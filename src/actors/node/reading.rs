@@ -125,6 +125,14 @@ impl Node {
         self.ask_queue(queue::OutsideWait).await
     }
 
+    /// The allocation that a process runs in. Its keeper is a subreaper, and so always among its ancestors.
+    pub async fn allocation_of(&self, pid: u32) -> Result<Option<AllocationId>, Refusal> {
+        let gone = || Refusal::new(model::Code::Retry, "the process that connected, or one above it, has ended");
+        let ancestors = crate::platform::process::ancestors(pid).ok_or_else(gone)?;
+        let keepers = self.ask_queue(queue::SampleTargets).await?;
+        Ok(keepers.iter().find(|each| ancestors.contains(&each.keeper_pid)).map(|each| each.allocation))
+    }
+
     pub fn actors(&self) -> Vec<ActorStatus> {
         self.registry.statuses()
     }

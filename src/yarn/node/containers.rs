@@ -10,8 +10,11 @@ use super::{
     status::{self, Stopper},
 };
 use crate::{
-    actors::{Command, ContainerCommand},
-    model::{AllocationId, Class, Name, Refusal, ResizeRequest, records::AllocationPhase},
+    actors::{Command, ContainerCommand, board::State},
+    model::{
+        AllocationId, Class, Name, Refusal, ResizeRequest,
+        records::{AllocationPhase, ApplicationRecord, Ending},
+    },
     yarn::{
         data,
         ids::{ApplicationId, ContainerId},
@@ -69,8 +72,7 @@ impl Manager {
                 _ = tokio::time::timeout(HAND_BACK_DELAY, self.core.board.until_entry(allocation, |_| false)).await;
             }
             // Nobody uses the grant, so nobody needs time to let go of it.
-            let ending =
-                crate::model::records::Ending { taken: false, ..Stopper::Node.ending(Some(&refusal.diagnostics)) };
+            let ending = Ending { taken: false, ..Stopper::Node.ending(Some(&refusal.diagnostics)) };
             _ = self.core.command(allocation, Command::End(ending)).await;
         }
         self.core.board.until_entry(allocation, |_| false).await;
@@ -192,37 +194,43 @@ impl Manager {
 
     /// Lets go of the containers and applications that YARN is done with.
     pub(super) async fn forget(&self) {
-        let finished = {
-            let (now, mut roster, mut state) = (now_ms(), self.roster.lock(), self.core.board.lock());
-            let done = roster.take_done(now - KEEP_REPORTED_MS);
-            for tracked in &done {
-                state.edit(tracked.allocation, |record| {
-                    record.outside.iter_mut().for_each(|outside| outside.acknowledged = true)
-                });
-            }
-            if let Some(expiry) = done.iter().map(|tracked| tracked.note.grant.expires_ms).max() {
-                let until_ms = expiry.max(now.saturating_add(self.settings.remember_stopped.as_millis() as i64));
-                let batch = Spent { until_ms, ids: done.iter().map(|tracked| tracked.note.grant.id).collect() };
-                state.set_note(&batch.name(), Some(&batch));
-                roster.add_spent(batch);
-            }
-            while let Some(batch) = roster.take_expired(now) {
-                state.set_note(&batch.name(), None::<&Spent>);
-            }
-            let finished = roster.take_finished();
-            for id in &finished {
-                self.data.application_ended(*id);
-                state.set_note(&format!("{APPLICATIONS}{id}"), None::<&data::Application>);
-                state.set_note(SAVED, Some(&roster.saved));
-            }
-            let named =
-                |id: &ApplicationId| state.application_named(self.daemon_uid, &id.to_string().parse().ok()?).cloned();
-            finished.iter().filter_map(named).collect::<Vec<_>>()
-        };
-        for record in finished {
+        self.forget_containers();
+        let finished = self.roster.lock().take_finished();
+        // All at once, since a start may bring one of them back at the next `await`.
+        let records: Vec<_> = finished.into_iter().filter_map(|id| self.forget_application(id)).collect();
+        for record in records {
             if let Err(refusal) = self.core.stop_application(record, Stopper::ApplicationEnd.ending(None)).await {
                 tracing::warn!("can't close an application that YARN has finished: {refusal}");
             }
         }
     }
+
+    fn forget_containers(&self) {
+        let (now, mut roster, mut state) = (now_ms(), self.roster.lock(), self.core.board.lock());
+        let done = roster.take_done(now - KEEP_REPORTED_MS);
+        done.iter().for_each(|tracked| acknowledge(&mut state, tracked.allocation));
+        if let Some(expiry) = done.iter().map(|tracked| tracked.note.grant.expires_ms).max() {
+            let until_ms = expiry.max(now.saturating_add(self.settings.remember_stopped.as_millis() as i64));
+            let batch = Spent { until_ms, ids: done.iter().map(|tracked| tracked.note.grant.id).collect() };
+            state.set_note(&batch.name(), Some(&batch));
+            roster.add_spent(batch);
+        }
+        while let Some(batch) = roster.take_expired(now) {
+            state.set_note(&batch.name(), None::<&Spent>);
+        }
+    }
+
+    /// Gives the application of Wharf's own that held its containers.
+    fn forget_application(&self, id: ApplicationId) -> Option<ApplicationRecord> {
+        self.data.application_ended(id);
+        let (roster, mut state) = (self.roster.lock(), self.core.board.lock());
+        state.set_note(&format!("{APPLICATIONS}{id}"), None::<&data::Application>);
+        state.set_note(SAVED, Some(&roster.saved));
+        state.application_named(self.daemon_uid, &id.to_string().parse().ok()?).cloned()
+    }
+}
+
+/// Lets a released allocation pass into the history.
+pub fn acknowledge(state: &mut State, id: AllocationId) {
+    state.edit(id, |record| record.outside.iter_mut().for_each(|outside| outside.acknowledged = true));
 }

@@ -2,7 +2,6 @@
 
 use std::{
     net::TcpListener,
-    path::Path,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -13,6 +12,7 @@ use tokio::{sync::oneshot, task::spawn_local, time::timeout};
 
 use super::{
     Manager, NodeError,
+    containers::acknowledge,
     health::Checks,
     protection,
     roster::{FORMAT, Note, Roster, SAVED, Saved},
@@ -79,7 +79,7 @@ impl Door {
         let settings =
             NodeSettings::read(&conf, &Resources { cpu, memory_bytes, ..Default::default() }, daemon.transient)?;
         let template = Template::read(&conf)?;
-        let data = Data::bind(&conf, account.clone(), &Path::new(&daemon.state_dir).join("yarn"))?;
+        let data = Data::bind(&conf, account.clone(), &daemon.state_dir.join("yarn"))?;
         let health = Checks::read(&conf, &data.dirs().local, &data.dirs().logs)?;
         for key in conf.unused(&OWN_PREFIXES) {
             tracing::warn!("{key} is set, but has no effect on Wharf");
@@ -230,9 +230,7 @@ pub fn end_abandoned(core: &Node) {
         spawn_local(async move {
             tokio::time::sleep(grace.0).await;
             _ = core.command(id, Command::End(Stopper::Node.ending(Some("it runs without --yarn")))).await;
-            core.board
-                .lock()
-                .edit(id, |record| record.outside.iter_mut().for_each(|outside| outside.acknowledged = true));
+            acknowledge(&mut core.board.lock(), id);
         });
     }
 }

@@ -124,8 +124,7 @@ fn the_query_engine_gives_up_memory_and_cpu_separately_over_tcp() {
     }
     let daemon = node(1, "128M").tcp().start();
     let mut command = daemon.program(engine, None);
-    let engine =
-        Running::start(command.arg("300").env("WHARF_HOST", daemon.url()).env("WHARF_TOKEN", daemon.token()));
+    let engine = Running::start(command.arg("300").env("WHARF_HOST", daemon.url()).env("WHARF_TOKEN", daemon.token()));
     engine.until_prints("cpu: using");
     engine.until_prints("memory: using");
 
