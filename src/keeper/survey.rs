@@ -50,12 +50,9 @@ pub fn survey(settings: &Settings, home: &Home, search: bool) -> Result<BTreeMap
         let path = home.journal(id);
         match journal::read(&path) {
             Ok(contents) if contents.header.keeper == id => {
-                // A copy of a journal, in a copy of the state directory, gives no right to the original's work.
-                if contents.header.home != home.name() {
-                    continue;
-                }
-                let alive = Some(contents.header.identity).filter(|it| contents.header.boot == boot && it.is_alive());
-                let remains = Remains::recorded(&contents, &boot);
+                let here = contents.header.boot == boot && contents.header.home == home.name();
+                let alive = Some(contents.header.identity).filter(|identity| here && identity.is_alive());
+                let remains = Remains::recorded(&contents, home, &boot);
                 found.insert(id, Found { contents: Some(contents), alive, remains });
             }
             Ok(_) | Err(Unreadable::Gone) => _ = unexplained.insert(id, Site::Polling),
@@ -117,7 +114,7 @@ pub fn leaks(settings: &Settings, clean: bool) -> Result<Vec<Leak>, KeeperError>
                 "could not end the processes {processes:?} or remove {cgroups:?}"
             )));
         }
-        let recorded = found.into_values().filter_map(|found| Some(found.contents?.header.site));
+        let recorded = found.into_values().map(|found| found.remains.site);
         for site in recorded.chain(isolation::existing_sites(settings, home.name())) {
             site.cgroups().inspect(|cgroups| cgroups.remove_root());
         }

@@ -56,7 +56,11 @@ impl Remains {
         Self { keeper, site, known: Vec::new(), reapers: Vec::new(), may_have_work: true }
     }
 
-    pub fn recorded(contents: &Contents, boot: &str) -> Self {
+    pub fn recorded(contents: &Contents, home: &Home, boot: &str) -> Self {
+        // A copy of a state directory has no right to the work of the original.
+        if contents.header.home != home.name() {
+            return Self::unknown(contents.header.keeper, Site::Polling);
+        }
         // A pid from another boot names some stranger.
         let unfinished =
             || contents.runs.values().filter(|run| contents.header.boot == boot && !run.status.has_ended());

@@ -253,7 +253,7 @@ fn in_guest() -> bool {
 /// Unlike `skip` it is no failure in CI, which also runs the guest.
 fn leave_to_guest() {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    writeln!(io::stderr(), "\nSKIPPED {test}: tests/guest/run runs it").unwrap();
+    io::stderr().write_all(format!("\nSKIPPED {test}: tests/guest/run runs it\n").as_bytes()).unwrap();
 }
 
 /// Runs `setup` in a shell, which then becomes the daemon.

@@ -53,9 +53,9 @@ impl Keepers {
         made.map_err(KeeperError::io(format!("create {}", journals.display())))?;
         let found = survey(settings, &home, search)?;
         let listener = listen(&home).map_err(KeeperError::io("listen for keepers"))?;
-        let first = KeeperId(
-            getrandom::u64().map_err(|error| KeeperError::io("draw an id")(io::Error::other(error.to_string())))?,
-        );
+        let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
+        // Halved, so that counting up from it never wraps.
+        let first = KeeperId(random.map_err(KeeperError::io("draw an id"))? / 2);
         let (boot, choice) = (boot_id()?, choose(settings, &home, Intent::Use)?);
         let charter = Charter {
             keeper: first,

@@ -32,8 +32,8 @@ use crate::{
 const NUDGE_AGAIN: Duration = Duration::from_secs(1);
 /// How long one stuck process may hold up the sweep of other keepers' work.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(1);
-/// After this many keepers in a row have died before taking up a run, runs fail instead of being tried again.
-const STILLBIRTHS: u32 = 3;
+/// After this many rounds of keepers dying before they take up a run, runs fail instead of being tried again.
+const STILLBIRTHS: u32 = 5;
 
 impl Pool {
     /// Returns once it has dialled in or died.
@@ -82,7 +82,7 @@ impl Pool {
                 let mut read = Vec::new();
                 let trace = |(remains, unread): (Remains, bool)| {
                     let contents = unread.then(|| journal::read(&home.journal(remains.keeper)).ok()).flatten();
-                    let recorded = contents.as_ref().map(|contents| Remains::recorded(contents, &boot));
+                    let recorded = contents.as_ref().map(|contents| Remains::recorded(contents, &home, &boot));
                     read.extend(contents.map(|contents| (remains.keeper, contents)));
                     recorded.unwrap_or(remains)
                 };
@@ -132,11 +132,10 @@ impl Pool {
                 && (!greeted && !adopted || whole && !recorded.contains_key(run))
         };
         let (untouched, touched): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| untouched(table, run));
-        if !adopted && (!greeted || !untouched.is_empty()) {
-            table.stillbirths += 1;
+        if !adopted && (!greeted || !untouched.is_empty()) && id > table.last_of_round {
+            (table.stillbirths, table.last_of_round) = (table.stillbirths + 1, table.last_keeper);
         }
-        let repeated =
-            (table.stillbirths >= STILLBIRTHS && !greeted).then(|| "keepers die as soon as they start".into());
+        let repeated = (table.stillbirths >= STILLBIRTHS).then(|| "keepers die as soon as they start".into());
         let why = death.unborn.or(repeated);
         for run in untouched {
             match &why {

@@ -46,8 +46,10 @@ pub struct Table {
     pub zygote_outbox: Outbox,
     pub last_keeper: KeeperId,
     pub calls_made: u64,
-    /// Keepers in a row that died before they had taken up a run.
+    /// Rounds in a row in which keepers died before they had taken up a run.
     pub stillbirths: u32,
+    /// The newest keeper at the last of those. Deaths up to it belong to the same round.
+    pub last_of_round: KeeperId,
     pub upkeep_planned: bool,
     pub closing: bool,
     /// To end at `close`.
@@ -188,6 +190,7 @@ impl Table {
             last_keeper,
             calls_made: 0,
             stillbirths: 0,
+            last_of_round: last_keeper,
             upkeep_planned: false,
             closing: false,
             tasks: Vec::new(),

@@ -59,7 +59,7 @@ impl Pool {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
         let socket = register(ours)?;
-        table.last_keeper.0 = table.last_keeper.0.wrapping_add(1);
+        table.last_keeper.0 += 1;
         let id = table.last_keeper;
         if !matches!(table.zygote.child.try_wait(), Ok(None)) {
             tracing::warn!("the zygote died; starting another");

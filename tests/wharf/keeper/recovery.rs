@@ -171,3 +171,20 @@ fn a_keeper_that_cannot_keep_a_journal_starts_nothing() {
     fs::rename(rig.path("aside"), &journals).unwrap();
     assert!(rig.outcome(rig.script(4, "true")).succeeded());
 }
+
+#[test]
+fn a_copy_of_the_state_directory_leaves_the_originals_work_alone() {
+    for_each_isolation(|isolation| {
+        let (original, mut copy) = (Rig::new(isolation), Rig::new(isolation));
+        let run = original.script(1, "sleep 999");
+        let pid = original.running(run);
+        copy.close();
+        for journal in fs::read_dir(original.settings.state_dir.join("keepers")).unwrap().flatten() {
+            fs::copy(journal.path(), copy.settings.state_dir.join("keepers").join(journal.file_name())).unwrap();
+        }
+        copy.open(false);
+        assert_eq!(copy.outcome(run).reason, Reason::Lost);
+        drop(copy);
+        assert!(is_alive(pid) && original.running(run) == pid);
+    });
+}
