@@ -70,6 +70,8 @@ impl Cause {
         use ureq::Error::{ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
         match self {
             Self::Status(status) => status.is_server_error() || matches!(status.as_u16(), 408 | 429),
+            // That is how a certificate is refused.
+            Self::Http(Io(error)) if error.kind() == io::ErrorKind::InvalidData => false,
             Self::Http(error) => matches!(error, ConnectionFailed | HostNotFound | Io(_) | Protocol(_) | Timeout(_)),
             Self::Broken(_) => true,
             _ => false,
