@@ -31,6 +31,8 @@ export const store = {
 
 /** @type {Set<string>} */
 const changed = new Set();
+/** Events name every allocation by its number, but one from YARN is listed under YARN's id. @type {Map<string, string>} */
+const yarnIds = new Map();
 let loaded = false;
 /** The stream begins with all the events that the daemon still has, which fill the timeline. */
 let cursor = 0;
@@ -61,7 +63,13 @@ async function load() {
 /** @param {string} id */
 async function readOne(id) {
   try {
-    store.allocations.set(id, await get(`/v1/allocations/${encodeURIComponent(id)}`));
+    /** @type {Schema["Allocation"]} */
+    const allocation = await get(`/v1/allocations/${encodeURIComponent(id)}`);
+    store.allocations.set(allocation.id, allocation);
+    if (allocation.id === id) return;
+    yarnIds.set(id, allocation.id);
+    store.events.set(allocation.id, store.events.get(id) ?? []);
+    store.events.delete(id);
   } catch (error) {
     if (!(error instanceof Refused && error.code === "not_found")) throw error;
     store.allocations.delete(id);
@@ -95,7 +103,11 @@ async function readAgain(ids) {
     const [last, first] = [Number(run[0]), Number(run.at(-1))];
     try {
       if (run.length === 1) await readOne(run[0]);
-      else await readPage(`state=all&after=${first - 1}&limit=${last - first + 1}`);
+      else {
+        const page = await readPage(`state=all&after=${first - 1}&limit=${last - first + 1}`);
+        const unmatched = page.allocations.some(({ id }) => !Number(id)) ? run.filter((id) => !store.allocations.has(id)) : [];
+        for (const id of unmatched) await readOne(id);
+      }
     } catch (error) {
       owed.forEach((id) => changed.add(id));
       throw error;
@@ -121,6 +133,7 @@ function order() {
     store.events.delete(id);
   }
   store.ordered = all.filter(({ id }) => store.allocations.has(id));
+  for (const [number, id] of yarnIds) if (!store.allocations.has(id)) yarnIds.delete(number);
   // What ended before the page could read it is let go, oldest first.
   for (const id of changed) {
     if (changed.size <= MOST_FINISHED) break;
@@ -147,10 +160,11 @@ function take(event) {
   if (event.kind === "gap" && cursor > 0) loaded = false;
   cursor = event.id;
   if (!event.allocation) return;
-  const earlier = store.events.get(event.allocation) ?? [];
+  const id = yarnIds.get(event.allocation) ?? event.allocation;
+  const earlier = store.events.get(id) ?? [];
   if (earlier.push(event) > EVENTS_EACH) earlier.shift();
-  store.events.set(event.allocation, earlier);
-  changed.add(event.allocation);
+  store.events.set(id, earlier);
+  changed.add(id);
 }
 
 /**

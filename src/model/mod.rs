@@ -114,7 +114,7 @@ macro_rules! words {
         $(#[$meta])*
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, utoipa::ToSchema)]
         pub enum $name {
-            $($(#[$each])* #[serde(rename = $word)] $variant),+
+            $($(#[$each])* #[serde(rename = $word)] #[schema(rename = $word)] $variant),+
         }
 
         impl $name {

@@ -1,7 +1,9 @@
 //! Tests of the real binary with real processes: a module per subject.
+mod access;
 mod chaos;
 mod cli;
 mod clock;
+mod connections;
 mod disk;
 mod files;
 mod isolation;
