@@ -54,7 +54,7 @@ fn processes(node: &mut Node) -> Vec<PathBuf> {
     if node.kind == Kind::Stock {
         return vec![format!("/proc/{}", node.daemon().pid()).into()];
     }
-    let wharf = fs::canonicalize(env!("CARGO_BIN_EXE_wharf")).unwrap();
+    let wharf = fs::canonicalize(node.wharf(&[]).get_program()).unwrap();
     let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
     all.filter(|process| process.join("exe").read_link().is_ok_and(|program| program == wharf)).collect()
 }

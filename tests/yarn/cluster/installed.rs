@@ -29,6 +29,11 @@ pub fn java_home() -> PathBuf {
     javac.expect("javac is on the PATH").ancestors().nth(2).unwrap().into()
 }
 
+/// The binary under test: this build's, unless `YARN_TEST_BINARY` names another.
+pub fn wharf() -> PathBuf {
+    PathBuf::from(env::var_os("YARN_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_wharf").into()))
+}
+
 /// A file under `tests/yarn`.
 pub fn source(name: &str) -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "tests/yarn", name].iter().collect()

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::Value;
 
-use super::{Cluster, Process, wait_until};
+use super::{Cluster, Process, installed, wait_until};
 
 const NODEMANAGER: &str = "org.apache.hadoop.yarn.server.nodemanager.NodeManager";
 
@@ -93,7 +93,7 @@ impl Node<'_> {
 
     /// The `wharf` command, aimed at this node.
     pub fn wharf(&self, arguments: &[&str]) -> Command {
-        let mut command = self.cluster.command(env!("CARGO_BIN_EXE_wharf"));
+        let mut command = self.cluster.command(installed::wharf());
         command.env("WHARF_STATE_DIR", self.root.join("state")).args(arguments);
         command
     }

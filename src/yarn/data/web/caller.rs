@@ -54,8 +54,9 @@ impl Caller {
     }
 }
 
-/// The cookie has no signature, as it proves no more than `user.name` did.
+/// Hadoop's clients need each of these fields. There is no signature, as the cookie proves no more than `user.name` did.
 pub async fn sign_in(caller: Caller) -> HttpResponse {
     let name: String = form_urlencoded::byte_serialize(caller.name.as_bytes()).collect();
-    HttpResponse::Ok().insert_header((header::SET_COOKIE, format!("{COOKIE}=\"u={name}\"; Path=/; HttpOnly"))).finish()
+    let cookie = format!("{COOKIE}=\"u={name}&p={name}&t=simple&e={}\"; Path=/; HttpOnly", i64::MAX);
+    HttpResponse::Ok().insert_header((header::SET_COOKIE, cookie)).finish()
 }
