@@ -13,7 +13,7 @@ fn alloc_with_a_command_releases_when_it_ends() {
     let printed = Ran::of(&mut daemon.shell(script)).exits(3).text();
     let [outer, inner] = printed.lines().collect::<Vec<_>>()[..] else { panic!("{printed}") };
     assert_eq!((inner, daemon.allocation(outer).state), (outer, AllocationState::Released));
-    daemon.wharf(["alloc", "--", "no-such-program"]).exits(127).says("no-such-program");
+    daemon.wharf(["alloc", "--", "./no-such-program"]).exits(127).says("no-such-program");
     assert_eq!(daemon.node().allocated.cpu, Cpu(0));
 }
 
