@@ -10,6 +10,10 @@ use serde_json::json;
 
 use crate::cluster::{self, Cluster, Container, Kind, Master, Node, Options, SparkMode, wait_for, wait_until};
 
+fn wait_for_the_job(node: &Node) {
+    wait_until("the master and both executors to be known", || node.report()["numContainers"] == 3);
+}
+
 /// Runs Spark with `disturb` in the middle of its first stage. The same executors must see it through.
 fn spark_outlasts(options: Options, disturb: impl FnOnce(&Cluster, &mut Node)) {
     cluster::run(Options { hdfs: true, ..options }, |cluster| {
@@ -19,7 +23,7 @@ fn spark_outlasts(options: Options, disturb: impl FnOnce(&Cluster, &mut Node)) {
         job.wait_until_held();
         let id = node.report()["id"].clone();
         disturb(cluster, &mut node);
-        wait_until("the master and both executors to be known", || node.report()["numContainers"] == 3);
+        wait_for_the_job(&node);
         assert_eq!(node.report()["id"], id);
         let log = job.finish();
         assert!(!log.contains("Lost executor"), "{log}");
@@ -31,21 +35,16 @@ fn spark_outlasts(options: Options, disturb: impl FnOnce(&Cluster, &mut Node)) {
 }
 
 #[test]
-fn spark_outlasts_a_killed_daemon_whose_port_the_system_chose() {
-    spark_outlasts(Options::default(), |_, node| {
+fn spark_outlasts_a_killed_daemon_a_restarted_resourcemanager_and_a_failover() {
+    // The node's RPC port is left to the system.
+    spark_outlasts(Options { high_availability: true, ..Options::default() }, |cluster, node| {
         node.daemon().kill();
         node.start();
+        wait_for_the_job(node);
+        cluster.restart_resourcemanager();
+        wait_for_the_job(node);
+        cluster.fail_over();
     });
-}
-
-#[test]
-fn spark_outlasts_a_restart_of_the_resourcemanager() {
-    spark_outlasts(Options { recovery: true, ..Options::default() }, |cluster, _| cluster.restart_resourcemanager());
-}
-
-#[test]
-fn spark_outlasts_a_failover() {
-    spark_outlasts(Options { high_availability: true, ..Options::default() }, |cluster, _| cluster.fail_over());
 }
 
 #[test]
