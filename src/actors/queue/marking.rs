@@ -11,6 +11,8 @@ use crate::model::records::IdSet;
 const QUIET: Duration = Duration::from_millis(100);
 /// About as many ids are marked as were granted in the last two such periods, up to this many.
 const MOST: u64 = 4_096;
+/// With fewer grants than this in that time, a sync for each costs too little to be worth a mark's doubt.
+const FLOW: u64 = 8;
 
 #[derive(Default)]
 pub struct Marking {
@@ -38,9 +40,11 @@ impl Queue {
             context.run_later(QUIET, Self::age_marks);
         }
         let wanted = (marking.recent + marking.earlier).min(MOST);
+        if wanted < FLOW {
+            return;
+        }
         let mut ids: IdSet = self.scheduler.upcoming(wanted as usize).into_iter().map(|(_, ids)| ids).collect();
-        // With nothing queued there is nothing to mark, and a single grant is no flow.
-        if ids.is_empty() || wanted < 2 {
+        if ids.is_empty() {
             return;
         }
         // A short queue that moves fast will be refilled by requests that have no id yet.
