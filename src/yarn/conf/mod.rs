@@ -68,15 +68,6 @@ impl fmt::Display for Address {
     }
 }
 
-/// What a ResourceManager listens for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
-    Clients,
-    Masters,
-    Nodes,
-    Web,
-}
-
 #[derive(Default)]
 pub struct Conf {
     dir: PathBuf,
@@ -180,14 +171,9 @@ impl Conf {
         }
     }
 
-    /// Where `service` is: one address, or with high availability one per ResourceManager.
-    pub fn resource_managers(&self, service: Service) -> Result<Vec<Address>, ConfError> {
-        let (key, port) = match service {
-            Service::Clients => ("yarn.resourcemanager.address", 8032),
-            Service::Masters => ("yarn.resourcemanager.scheduler.address", 8030),
-            Service::Nodes => ("yarn.resourcemanager.resource-tracker.address", 8031),
-            Service::Web => ("yarn.resourcemanager.webapp.address", 8088),
-        };
+    /// Where nodes report: one address, or with high availability one per ResourceManager.
+    pub fn resource_managers(&self) -> Result<Vec<Address>, ConfError> {
+        let (key, port) = ("yarn.resourcemanager.resource-tracker.address", 8031);
         let find = |suffix: String| match self.get(&format!("{key}{suffix}")) {
             Some(_) => self.address(&format!("{key}{suffix}"), port),
             None => Ok(Address { host: self.text(&format!("yarn.resourcemanager.hostname{suffix}"))?, port }),
@@ -196,8 +182,8 @@ impl Conf {
             return Ok(vec![find(String::new())?]);
         }
         let ids = "yarn.resourcemanager.ha.rm-ids";
-        self.text(ids)?;
-        self.list(ids).iter().map(|id| find(format!(".{id}"))).collect()
+        let found: Result<Vec<_>, _> = self.list(ids).iter().map(|id| find(format!(".{id}"))).collect();
+        Some(found?).filter(|found| !found.is_empty()).ok_or_else(|| ConfError::Missing(ids.into()))
     }
 
     /// The settings whose keys begin with `prefix`, by the rest of their keys.
@@ -356,9 +342,10 @@ mod tests {
             ("yarn.resourcemanager.hostname.a", "one"),
             ("yarn.resourcemanager.resource-tracker.address.b", "two:9"),
         ]);
-        let found: Vec<_> = conf.resource_managers(Service::Nodes).unwrap().iter().map(Address::to_string).collect();
+        let found: Vec<_> = conf.resource_managers().unwrap().iter().map(Address::to_string).collect();
         assert_eq!(found, ["one:8031", "two:9"]);
-        let error = conf.resource_managers(Service::Clients).unwrap_err();
+        let conf = Conf::of([("yarn.resourcemanager.ha.enabled", "true"), ("yarn.resourcemanager.ha.rm-ids", "b")]);
+        let error = conf.resource_managers().unwrap_err();
         assert_eq!(error.to_string(), "yarn.resourcemanager.hostname.b must be set");
     }
 

@@ -160,7 +160,7 @@ impl Manager {
         roster.find(grant.id)?.note = note;
         if grant.resource.memory_mb > old.resource.memory_mb || grant.resource.vcores > old.resource.vcores {
             let (id, resource, execution_type) = (grant.id, grant.resource, grant.execution_type);
-            roster.increased.push(Container { id, resource, execution_type, ..Container::default() });
+            roster.increased.push(Container { id, resource, execution_type, token: None });
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use sysinfo::System;
 
-use super::{Manager, settings::attribute};
+use super::Manager;
 use crate::yarn::proto::*;
 
 /// The newest Hadoop whose protocol this follows. A ResourceManager may ask for a least version.
@@ -15,8 +15,6 @@ impl Manager {
         let status = NodeStatus { containers: Vec::new(), ..self.node_status(machine, 0).await };
         let (settings, roster) = (&self.settings, self.roster.lock());
         let state = self.core.board.lock();
-        let mut attributes = settings.attributes.clone();
-        attributes.push(attribute("draining", &draining.to_string()));
         RegisterRequest {
             node: self.id.clone(),
             http_port: self.data.http_port().into(),
@@ -27,7 +25,7 @@ impl Manager {
             applications: roster.applications.keys().copied().collect(),
             labels: settings.labels.clone(),
             physical: settings.physical,
-            attributes: NodeAttributes { attributes },
+            attributes: NodeAttributes { attributes: settings.attributes.clone() },
             status,
         }
     }

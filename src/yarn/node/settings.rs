@@ -8,7 +8,7 @@ use std::{
 use crate::{
     model::Resources,
     yarn::{
-        conf::{Address, Conf, ConfError, Service},
+        conf::{Address, Conf, ConfError},
         proto::{AttributeKey, AttributeType, NodeAttribute, NodeLabel, NodeLabels, Resource},
         tokens::Algorithm,
     },
@@ -74,7 +74,7 @@ impl NodeSettings {
             listen,
             max_frame: conf.number("ipc.maximum.data.length")?,
             algorithm: conf.number("hadoop.security.secret-manager.key-generator.algorithm")?,
-            resource_managers: conf.resource_managers(Service::Nodes)?,
+            resource_managers: conf.resource_managers()?,
             retry_interval: conf.millis("yarn.resourcemanager.connect.retry-interval.ms")?,
             max_silence: u64::try_from(conf.number::<i64>("yarn.resourcemanager.connect.max-wait.ms")?)
                 .ok()
@@ -124,7 +124,7 @@ fn share(conf: &Conf, physical: Resource) -> Result<Resource, ConfError> {
     })
 }
 
-pub fn attribute(name: &str, value: &str) -> NodeAttribute {
+fn attribute(name: &str, value: &str) -> NodeAttribute {
     NodeAttribute {
         key: AttributeKey { prefix: "nm.yarn.io".into(), name: name.into() },
         kind: AttributeType::String.into(),
@@ -138,7 +138,7 @@ fn attributes(conf: &Conf, transient: bool) -> Result<Vec<NodeAttribute>, ConfEr
     let configured = conf.get("yarn.nodemanager.node-attributes.provider").and_then(|_| conf.get(ATTRIBUTES));
     for item in configured.iter().flat_map(|list| list.split(':')) {
         match item.split(',').map(str::trim).collect::<Vec<_>>()[..] {
-            ["transient" | "draining", ..] => return Err(conf.refuse(ATTRIBUTES, "Wharf sets transient and draining")),
+            ["transient", ..] => return Err(conf.refuse(ATTRIBUTES, "set transient with --transient")),
             [name, "STRING", value] => attributes.push(attribute(name, value)),
             _ => return Err(conf.refuse(ATTRIBUTES, "write NAME,STRING,VALUE, with `:` between attributes")),
         }

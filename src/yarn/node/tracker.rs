@@ -22,7 +22,7 @@ use sysinfo::System;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Manager, now_ms, roster::SAVED, status::Stopper};
-use crate::yarn::{proto::*, rpc::RpcError};
+use crate::yarn::proto::*;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
@@ -92,7 +92,7 @@ impl Tracker {
         let (node, began, mut pause) = (&self.node, Instant::now(), FIRST_RETRY);
         let mut given_up = false;
         loop {
-            let error: RpcError = match node.resource_manager.call(method, request).await {
+            let error = match node.resource_manager.call(method, request).await {
                 Ok(reply) if pause == FIRST_RETRY => return reply,
                 Ok(reply) => {
                     node.warn(None);

@@ -24,7 +24,7 @@ macro_rules! messages {
         }
     )+};
 }
-pub(crate) use messages;
+use messages;
 
 macro_rules! enumerations {
     ($($name:ident { $($variant:ident = $number:tt),+ })+) => {$(
@@ -35,4 +35,4 @@ macro_rules! enumerations {
         }
     )+};
 }
-pub(crate) use enumerations;
+use enumerations;

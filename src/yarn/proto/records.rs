@@ -8,7 +8,6 @@ pub mod exit {
     pub const UNSET: i32 = -1000;
     pub const ABORTED: i32 = -100;
     pub const DISKS_FAILED: i32 = -101;
-    pub const PREEMPTED: i32 = -102;
     pub const OVER_MEMORY: i32 = -104;
     pub const BY_MASTER: i32 = -105;
     pub const BY_RESOURCE_MANAGER: i32 = -106;
@@ -18,7 +17,6 @@ pub mod exit {
 
 enumerations! {
     ExecutionType { Guaranteed = 1, Opportunistic = 2 }
-    ContainerType { Master = 1, Task = 2 }
     ContainerState { New = 1, Running = 2, Complete = 3 }
     ContainerSubState { Scheduled = 1, Running = 2, Paused = 3, Completing = 4, Done = 5 }
     ResourceType { Archive = 1, File = 2, Pattern = 3 }
@@ -109,13 +107,9 @@ messages! {
 
     Container {
         1 (message, required) id: ContainerId,
-        2 (message, optional) node: Option<NodeId>,
-        3 (string, optional) node_http_address: Option<String>,
         4 (message, required) resource: Resource,
-        5 (message, optional) priority: Option<Priority>,
         6 (message, optional) token: Option<Token>,
         7 (enumeration = "ExecutionType", required) execution_type: i32,
-        8 (int64, required, default = "-1") request_id: i64,
     }
 
     ContainerStatus {
@@ -161,7 +155,6 @@ messages! {
         9 (int64, required) created_ms: i64,
         10 (message, optional) log_aggregation: Option<LogAggregationContext>,
         11 (string, required) label: String,
-        12 (enumeration = "ContainerType", optional) container_type: Option<i32>,
         13 (enumeration = "ExecutionType", required) execution_type: i32,
         14 (int32, required) version: i32,
         15 (int64, required, default = "-1") request_id: i64,

@@ -25,17 +25,10 @@ pub enum RpcError {
     #[error("can't reach {address}: {source}")]
     Unreachable { address: Address, source: HadoopError },
     /// `message` is the exception's own, without its stack trace.
-    #[error("{message}")]
+    #[error("{class}: {message}")]
     Remote { class: String, message: String },
     #[error("the reply to {method} can't be read: {source}")]
     Malformed { method: &'static str, source: prost::DecodeError },
-}
-
-impl RpcError {
-    /// Whether the server threw this class, named without its package.
-    pub fn is(&self, name: &str) -> bool {
-        matches!(self, Self::Remote { class, .. } if class.rsplit(['.', '$']).next() == Some(name))
-    }
 }
 
 #[derive(Default)]
@@ -43,13 +36,13 @@ struct Link {
     /// Counts failovers. The address in use is this one, modulo their number.
     turn: usize,
     connection: Option<Arc<RpcConnection<()>>>,
-    token: Option<Token>,
 }
 
 pub struct Client {
     protocol: &'static str,
     addresses: Vec<Address>,
     settings: Vec<(String, String)>,
+    token: Option<Token>,
     link: Mutex<Link>,
 }
 
@@ -59,12 +52,7 @@ impl Client {
         assert!(!addresses.is_empty(), "a service has an address");
         let wanted = |key: &str| key.starts_with("ipc.client.") || key == "hadoop.rpc.protection";
         let settings = conf.resolved().into_iter().filter(|(key, _)| wanted(key)).collect();
-        Self { protocol, addresses, settings, link: Mutex::new(Link { token, ..Link::default() }) }
-    }
-
-    /// Takes effect at the next connection.
-    pub async fn set_token(&self, token: Token) {
-        self.link.lock().await.token = Some(token);
+        Self { protocol, addresses, settings, token, link: Mutex::default() }
     }
 
     /// Tries each address once, beginning with the one that last answered. Since a call that was cut off is sent
@@ -113,13 +101,13 @@ impl Client {
         let mut link = self.link.lock().await;
         let connection = match link.connection.clone().filter(|connection| connection.is_alive()) {
             Some(open) => Ok(open),
-            None => self.connect(self.address(link.turn), link.token.clone()).await.map(Arc::new),
+            None => self.connect(self.address(link.turn)).await.map(Arc::new),
         };
         link.connection = connection.as_ref().ok().cloned();
         (link.turn, connection)
     }
 
-    async fn connect(&self, address: &Address, token: Option<Token>) -> Result<RpcConnection<()>, HadoopError> {
+    async fn connect(&self, address: &Address) -> Result<RpcConnection<()>, HadoopError> {
         // Naming a directory with no files in it keeps the library from reading the site files its own way.
         let settings = Configuration::new(Some("/dev/null".into()), Some(self.settings.iter().cloned().collect()))?;
         let address = address.to_string();
@@ -130,7 +118,10 @@ impl Client {
             effective_user: None,
             auth: None,
             token_service_aliases: &[],
-            token: token.map(|token| user::Token::new(token.identifier, token.password, token.kind, token.service)),
+            token: self
+                .token
+                .clone()
+                .map(|token| user::Token::new(token.identifier, token.password, token.kind, token.service)),
             server_principal: None,
         };
         RpcConnection::connect(&address, options, None, &settings, &Handle::current()).await

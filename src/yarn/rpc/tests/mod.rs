@@ -107,7 +107,7 @@ async fn echo(client: &Client, bytes: usize) -> Result<TextEntry, RpcError> {
 async fn a_holder_of_a_token_is_served_and_a_failed_call_keeps_the_connection() {
     let client = client(&[Echo::listen().await], Some(genuine()));
     let error = client.call::<TextEntry>("other", &TextEntry::default()).await.unwrap_err();
-    assert!(error.is("RpcNoSuchMethodException"), "{error:?}");
+    assert!(error.to_string().starts_with(Exception::NO_SUCH_METHOD), "{error:?}");
     let reply = echo(&client, 100_000).await.unwrap();
     assert_eq!((reply.key.as_str(), reply.value.len()), ("ann", 100_000));
 }
