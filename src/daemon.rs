@@ -15,7 +15,12 @@ use futures_util::future::OptionFuture;
 use nix::unistd::Uid;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
-use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing_subscriber::{
+    Layer,
+    filter::{LevelFilter, Targets},
+    layer::SubscriberExt,
+    util::SubscriberInitExt,
+};
 
 use crate::{
     actors::{Exit, Node, Runtime, StartError},
@@ -159,6 +164,8 @@ fn start_logging(settings: &Settings) {
         LogLevel::Debug => Level::DEBUG,
     };
     let targets = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_default(level.min(Level::WARN));
+    // It reports each malformed request as an error, with which any stranger could fill the log.
+    let targets = if level == Level::DEBUG { targets } else { targets.with_target("actix_http", LevelFilter::OFF) };
     // A log that can't be written, as on a full disk, must not take the daemon down.
     let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
     let layer = match settings.log_format {

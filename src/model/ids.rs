@@ -97,7 +97,7 @@ impl FromStr for Name {
     }
 }
 
-text_form!(Name, "a name of letters, digits, `_`, `-` and `.`", "web");
+text_form!(Name, "a name of letters, digits, `_`, `-` and `.`", "web", "^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}$");
 
 /// Prints as `ALLOC/NAME`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -44,7 +44,7 @@ pub struct ParseError(pub String);
 
 /// Gives a type with `FromStr` and `Display` the same text form in JSON, TOML and the schema.
 macro_rules! text_form {
-    ($name:ident, $expected:literal, $example:literal) => {
+    ($name:ident, $expected:literal, $example:literal $(, $pattern:literal)?) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -63,6 +63,7 @@ macro_rules! text_form {
                     .schema_type(utoipa::openapi::Type::String)
                     .description(Some($expected))
                     .examples([$example])
+                    $(.pattern(Some($pattern)))?
                     .into()
             }
         }
