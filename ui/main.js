@@ -13,6 +13,7 @@ import { drawTimeline } from "./timeline.js";
 /** The pause between refreshes. An event or a click cuts it down to the shorter. */
 const LONGEST_REST = 1000;
 const SHORTEST_REST = 250;
+const SHORTEST_PERIOD = 20_000;
 
 let wake = () => {};
 let following = new AbortController();
@@ -60,6 +61,18 @@ function drawHeader(node, session, trouble) {
   setChildren(byId("notices"), [...problems.map((text) => element("li", "bad", text)), ...node.warnings.map((text) => element("li", "notable", text))]);
 }
 
+/**
+ * The last `length` milliseconds, less any time before there was something to show.
+ * @param {Schema["Node"]} node
+ * @param {number} length
+ * @returns {Period}
+ */
+function periodOf(node, length) {
+  const earliest = Math.min(Date.parse(node.started_at), Date.parse(store.ordered.at(-1)?.submitted_at ?? node.started_at));
+  const to = now();
+  return { from: Math.max(to - length, Math.min(earliest, to - SHORTEST_PERIOD)), to };
+}
+
 async function toggleDrain() {
   if (store.node?.drain) await act("DELETE", "/v1/drain");
   else if (await confirm("Drain this node?", "It admits and starts no more work. What runs now runs on.", "Drain")) await act("POST", "/v1/drain");
@@ -93,7 +106,7 @@ async function run(session) {
 
   const draw = () => {
     if (!store.node) return;
-    const period = { from: now() - 1000 * Number(length.value), to: now() };
+    const period = periodOf(store.node, 1000 * Number(length.value));
     byId("app").hidden = false;
     drawHeader(store.node, session, trouble);
     drawCapacity(store.node, period);

@@ -10,6 +10,7 @@ const ROW_HEIGHT = 28;
  * @typedef {object} Column
  * @property {string} title
  * @property {string} width A track of a CSS grid.
+ * @property {boolean} [minor] Left out where the list is narrow.
  * @property {(row: Row) => string} text
  * @property {(row: Row) => string} [style] Class names.
  * @property {(row: Row) => number | null} [meter] From 0 to 1.
@@ -36,10 +37,11 @@ export class Table {
     this.columns = columns;
     this.key = key;
     this.open = open;
-    const titles = columns.map(({ title }) => Object.assign(element("div", "", title), { role: "columnheader" }));
+    const titles = columns.map(({ title, minor }) => Object.assign(element("div", minor ? "minor" : "", title), { role: "columnheader" }));
     const head = Object.assign(element("div", "head", ...titles), { role: "row", ariaRowIndex: "1" });
     Object.assign(this.#grid, { role: "grid", tabIndex: 0, ariaLabel: panel.id });
     this.#grid.style.setProperty("--columns", columns.map(({ width }) => width).join(" "));
+    this.#grid.style.setProperty("--few-columns", columns.map(({ width, minor }) => (minor ? "" : width)).join(" "));
     this.#body.role = "rowgroup";
     this.#grid.append(head, this.#body);
     panel.append(this.#grid, this.#empty);
@@ -99,7 +101,7 @@ export class Table {
         content.classList.add("meter");
         content.style.setProperty("--full", `${Math.round(Math.min(full, 1) * 100)}%`);
       }
-      return Object.assign(element("div", "", content), { role: "gridcell", title: text });
+      return Object.assign(element("div", column.minor ? "minor" : "", content), { role: "gridcell", title: text });
     });
     const line = Object.assign(element("div", "", ...cells), { role: "row", id: `${this.panel.id}-${this.key(row)}` });
     Object.assign(line, { ariaRowIndex: String(index + 2), ariaSelected: String(this.key(row) === this.#chosen) });

@@ -50,12 +50,12 @@ const ALLOCATIONS = [
   { title: "Name", width: "minmax(84px, 0.7fr)", text: format.name },
   { title: "State", width: "96px", text: (row) => format.status(row)[0], style: (row) => `pill ${format.status(row)[1]}` },
   CLASS,
-  { title: "Owner", width: "minmax(48px, 0.4fr)", text: (row) => row.owner },
+  { title: "Owner", minor: true, width: "minmax(48px, 0.4fr)", text: (row) => row.owner },
   useColumn("CPU", "cpu", format.cores, "74px"),
-  useColumn("Memory", "memory_bytes", format.size, "128px"),
+  useColumn("Memory", "memory_bytes", format.size, "136px"),
   { title: "Time", width: "58px", text: age },
   { title: "Command", width: "minmax(70px, 1.6fr)", text: command, style: () => "code" },
-  { title: "Remarks", width: "minmax(60px, 1.6fr)", text: remarks, style: () => "quiet" },
+  { title: "Remarks", minor: true, width: "minmax(60px, 1.6fr)", text: remarks, style: () => "quiet" },
 ];
 
 /** @type {import("./table.js").Column<Schema["QueueRow"]>[]} */
@@ -64,7 +64,7 @@ const QUEUE = [
   { title: "ID", width: "52px", text: (row) => (row.tasks > 1 ? row.application : row.id) },
   { title: "Name or command", width: "minmax(90px, 1fr)", text: (row) => row.name ?? format.command(row.command) },
   CLASS,
-  { title: "Owner", width: "minmax(48px, 0.3fr)", text: (row) => row.owner },
+  { title: "Owner", minor: true, width: "minmax(48px, 0.3fr)", text: (row) => row.owner },
   { title: "Asks for", width: "minmax(130px, 0.7fr)", text: (row) => (row.tasks > 1 ? `${format.count(row.tasks)} × ` : "") + format.resources(row.resources) },
   { title: "Waited", width: "58px", text: (row) => format.duration(now() - Date.parse(row.submitted_at)) },
   { title: "Starts", width: "110px", text: (row) => format.estimate(row.waiting) },
@@ -77,6 +77,14 @@ const ACTORS = [
   { title: "Kind", width: "140px", text: (row) => row.kind },
   { title: "Restarts", width: "1fr", text: (row) => String(row.restarts), style: (row) => (row.restarts ? "pill bad" : "quiet") },
 ];
+
+/** @type {Record<string, (row: Schema["Allocation"]) => boolean>} */
+const SELECTIONS = {
+  all: () => true,
+  live: (row) => row.state !== "released",
+  granted: (row) => row.state !== "released" && row.state !== "queued",
+  failed: (row) => format.hasFailed(row.outcome),
+};
 
 /** @typedef {"allocations" | "queue" | "actors"} Tab */
 
@@ -165,9 +173,9 @@ export class Lists {
     let note = "";
     if (this.#tab === "allocations") {
       const show = this.#show.value;
-      const kept = store.ordered.filter((row) => show === "all" || (show === "live" ? row.state !== "released" : format.hasFailed(row.outcome)));
+      const kept = store.ordered.filter(SELECTIONS[show]);
       const rows = this.#matching(kept, (row) => [row.id, format.name(row), row.application, format.status(row)[0], row.class, row.owner, command(row), ...row.tags]);
-      this.tables.allocations.show(rows, filtered || (store.ordered.length ? `No allocation is ${show}.` : NOTHING_YET));
+      this.tables.allocations.show(rows, filtered || (store.ordered.length ? `No ${show} allocations.` : NOTHING_YET));
       if (rows.length < store.ordered.length) note = `${format.count(rows.length)} shown`;
     } else if (this.#tab === "queue") {
       const rows = this.#matching(this.#queue, (row) => [row.id, row.application, row.name, row.class, row.owner, format.command(row.command), row.waiting.reason]);
