@@ -214,13 +214,13 @@ public final class Master {
     return (System.nanoTime() - began) / 1e9;
   }
 
-  /** Polls at a twentieth of the time gone by, so that neither a quick node nor a slow one is burdened. */
+  /** Polls at a tenth of the time gone by, so that neither a quick node nor a slow one is burdened. */
   private ContainerStatus awaitEnd(ContainerManagementProtocol node, ContainerId id) throws Throwable {
     long began = System.nanoTime();
     try {
       ContainerStatus status = status(node, id);
       while (status.getState() != ContainerState.COMPLETE) {
-        LockSupport.parkNanos(Math.max(250_000, (System.nanoTime() - began) / 20));
+        LockSupport.parkNanos(Math.max(500_000, (System.nanoTime() - began) / 10));
         status = status(node, id);
       }
       return status;
