@@ -26,9 +26,10 @@ def call(method, path, **options):
 
 
 def live_allocation():
-    if not live or call("GET", f"/v1/allocations/{live['id']}")["state"] != "active":
-        request = {"reusable": True, "resources": {"cpu": 0}, "containers": [CONTAINER]}
-        live.update(call("POST", "/v1/allocations?wait=ready&timeout=5s", json=request | {"application": f"after-{live.get('id')}"}))
+    now = live and call("GET", f"/v1/allocations/{live['id']}")
+    if not now or now["state"] != "active" or now["containers"][0]["state"] != "running":
+        request = {"application": f"after-{live.get('id')}", "reusable": True, "containers": [CONTAINER]}
+        live.update(call("POST", "/v1/allocations?wait=ready&timeout=5s", json=request))
     return live
 
 
