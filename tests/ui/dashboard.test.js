@@ -14,7 +14,7 @@ after(() => browser.close());
 
 const TICKS = 'i=0; while sleep 0.3; do echo "GET /orders/$((i += 1)) 200"; done';
 /** Holds some memory, and uses part of a core. */
-const WORK = "{ head -c 250M /dev/zero; while sleep 0.1; do head -c 200M /dev/zero; done; } | tail -c 250M";
+const WORK = "{ head -c 200M /dev/zero; while sleep 0.1; do head -c 200M /dev/zero; done; } | tail -c 200M";
 
 test("work queues, runs and is preempted, and a log is followed until its work is stopped", async (t) => {
   const daemon = await startDaemon(t);
