@@ -158,13 +158,17 @@ fn a_container_reaches_neither_local_work_nor_another_allocation_on_the_socket()
         forbidden.extend([format!("exec {} -- true", other.id), "drain".into(), "shutdown --stop-all".into()]);
         forbidden.extend(is_root.then(|| format!("stop {}", submitted.stdout.trim())));
         let allowed = ["show $CONTAINER_ID".to_owned(), "exec $CONTAINER_ID -- true".into()];
-        let line = |words| format!(r"{} {words} >/dev/null; echo \$? >>{};", wharf.display(), report.display());
+        let line =
+            |words| format!("({} {words} >/dev/null && echo done) >>{} 2>&1; ", wharf.display(), report.display());
         let script: String = allowed.iter().chain(&forbidden).map(line).collect();
         let prober = master.grants(&node, 1, 512).remove(0);
         let env = json!({"WHARF_STATE_DIR": node.root.join("state")});
-        master.on(&prober, "start", json!({"commands": [script], "env": env})).unwrap();
+        master.on(&prober, "start", json!({"commands": [script, "true"], "env": env})).unwrap();
         assert_eq!(master.completed(&prober)["exit"], 0);
-        assert_eq!(fs::read_to_string(report).unwrap(), "0\n".repeat(allowed.len()) + &"125\n".repeat(forbidden.len()));
+        let report = fs::read_to_string(report).unwrap();
+        let is_refusal = |line: &&str| line.contains("may reach allocation") || line.contains("only an administrator");
+        assert!(report.starts_with(&"done\n".repeat(allowed.len())), "{report}");
+        assert_eq!(report.lines().skip(allowed.len()).filter(is_refusal).count(), forbidden.len(), "{report}");
         assert_eq!(master.status(&other)["sub_state"], "RUNNING");
     });
 }
