@@ -13,4 +13,23 @@
       <version>${hadoop.version}</version>
     </dependency>
   </dependencies>
+  <profiles>
+    <!-- Left to itself, Maven picks a jackson-core for this version that is too old for its NameNode. -->
+    <profile>
+      <id>hadoop-3.4.1</id>
+      <activation>
+        <property>
+          <name>hadoop.version</name>
+          <value>3.4.1</value>
+        </property>
+      </activation>
+      <dependencies>
+        <dependency>
+          <groupId>com.fasterxml.jackson.core</groupId>
+          <artifactId>jackson-core</artifactId>
+          <version>2.12.7</version>
+        </dependency>
+      </dependencies>
+    </profile>
+  </profiles>
 </project>
