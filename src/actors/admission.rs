@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use super::{Node, board::Array};
+use super::{Node, board::Array, directories::Directories};
 use crate::{
     model::{
         After, AllocationId, AllocationRequest, ApplicationId, ApplicationRequest, ArraySpec, Code, ContainerId,
@@ -13,7 +13,7 @@ use crate::{
         },
         validate,
     },
-    platform::{clock, rights},
+    platform::clock,
 };
 
 /// Who a request comes from.
@@ -61,12 +61,14 @@ pub struct NewWork {
     pub environments: Environments,
     /// The receipt for an application. A lone request's is in its record.
     pub receipt: Option<Receipt>,
+    pub directories: Directories,
 }
 
 pub struct NewContainer {
     pub spec: Arc<ContainerSpec>,
     pub env: Environments,
     pub receipt: Receipt,
+    pub directories: Directories,
 }
 
 impl NewContainer {
@@ -78,17 +80,27 @@ impl NewContainer {
     }
 }
 
+/// Refuses to wait for any of `own`, which hold the one that waits.
+pub fn refuse_own<'a>(after: impl IntoIterator<Item = &'a Dependency>, own: &[Target]) -> Result<(), Refusal> {
+    let Some(Dependency { label, .. }) = after.into_iter().find(|each| own.contains(&each.target)) else {
+        return Ok(());
+    };
+    Err(Refusal::invalid(format!("after: this would be part of {label}, and so would wait for itself")))
+}
+
 pub struct Admission<'a> {
     node: &'a Node,
     sender: &'a Sender,
     environments: Environments,
+    directories: Directories,
     /// The named allocations of the job being admitted.
     names: HashMap<Name, Target>,
 }
 
 impl<'a> Admission<'a> {
     pub fn new(node: &'a Node, sender: &'a Sender) -> Self {
-        Self { node, sender, environments: Environments::new(), names: HashMap::new() }
+        let directories = Directories::new(sender.user.clone());
+        Self { node, sender, environments: Environments::new(), directories, names: HashMap::new() }
     }
 
     /// `adjust` is where a front door sets the token, the receipt and anything else of its own.
@@ -107,7 +119,7 @@ impl<'a> Admission<'a> {
         let mut allocation = AllocationRecord::new(id, ApplicationId(id.0), spec, clock::now());
         adjust(&mut allocation);
         let members = vec![Member::One(Entry { allocation, containers })];
-        Ok(NewWork { group, members, environments: self.environments, receipt: None })
+        Ok(NewWork { group, members, environments: self.environments, receipt: None, directories: self.directories })
     }
 
     /// An allocation that was granted from outside. Its files follow the granter's rules, which the localizer checks.
@@ -184,7 +196,13 @@ impl<'a> Admission<'a> {
             Some(name) if join => Group::Join(name, record),
             _ => Group::New(record),
         };
-        Ok(NewWork { group, members, environments: self.environments, receipt: Some(receipt) })
+        Ok(NewWork {
+            group,
+            members,
+            environments: self.environments,
+            receipt: Some(receipt),
+            directories: self.directories,
+        })
     }
 
     pub fn container(
@@ -194,14 +212,16 @@ impl<'a> Admission<'a> {
         receipt: Receipt,
     ) -> Result<NewContainer, Refusal> {
         validate::container(&request)?;
-        let mut siblings = Vec::new();
+        let (mut siblings, mut own) = (Vec::new(), Vec::new());
         if !request.after.is_empty() {
             self.node.board.read(allocation, |entry, _| {
-                siblings.extend(entry.containers.iter().map(|record| record.name.clone()))
+                siblings.extend(entry.containers.iter().map(|record| record.name.clone()));
+                own.extend([Target::Allocation(allocation), Target::Application(entry.allocation.application)]);
             })?;
         }
         let spec = self.container_spec(request, allocation, &siblings, false)?;
-        Ok(NewContainer { spec, env: self.environments, receipt })
+        refuse_own(&spec.after, &own)?;
+        Ok(NewContainer { spec, env: self.environments, receipt, directories: self.directories })
     }
 
     fn application_record(&self) -> ApplicationRecord {
@@ -266,8 +286,7 @@ impl<'a> Admission<'a> {
         let after = self.dependencies(&std::mem::take(&mut request.after), allocation, siblings)?;
         // What it waits for may be what makes the directory.
         if let Some(cwd) = request.cwd.as_ref().filter(|_| !waits && after.is_empty()) {
-            let found = rights::as_user(&self.sender.user, || std::fs::metadata(cwd.as_path().join(".")));
-            found.map_err(|error| Refusal::invalid(format!("cwd: can't enter {cwd:?}: {error}")))?;
+            self.directories.add(cwd.as_path().into());
         }
         let env = Some(std::mem::take(&mut request.env)).filter(|env| !env.is_empty()).map(|env| {
             let digest = Digest::of_environment(&env);

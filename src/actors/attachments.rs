@@ -12,6 +12,7 @@ use std::{
 use nix::{
     errno::Errno,
     sys::socket::{MsgFlags, recv},
+    unistd::Uid,
 };
 use tokio::io::Interest;
 
@@ -19,6 +20,7 @@ use super::{
     commands::{Command, ContainerCommand},
     container,
     launcher::Launcher,
+    seats::{Seat, Seats},
 };
 use crate::{
     keeper::Attachment,
@@ -54,6 +56,7 @@ struct Client {
     streams: Option<[OwnedFd; 3]>,
     connection: UnixStream,
     terminal: bool,
+    _seat: Seat,
 }
 
 impl Client {
@@ -76,7 +79,7 @@ impl Attachments {
 
     /// The pair stays until the process runs, since a start that a keeper never made needs the client again.
     pub fn take(&self, ticket: Ticket) -> Option<Attachment> {
-        let Client { streams, connection, terminal } = self.pairs.borrow_mut().get_mut(&ticket)?.client.take()?;
+        let Client { streams, connection, terminal, .. } = self.pairs.borrow_mut().get_mut(&ticket)?.client.take()?;
         Some(Attachment { streams: streams?, connection: connection.into(), terminal })
     }
 
@@ -95,12 +98,14 @@ pub fn expect(launcher: &Rc<Launcher>, ticket: Ticket, id: ContainerId) {
 }
 
 pub async fn serve(launcher: Rc<Launcher>, listener: tokio::net::UnixListener) {
+    let seats = Seats::new(launcher.settings.max_connections, Uid::effective().as_raw());
     loop {
         match listener.accept().await {
-            Ok((stream, _)) if launcher.attachments.pairs.borrow().len() < launcher.settings.max_connections => {
-                actix::spawn(tokio::time::timeout(GREETING, greet(launcher.clone(), stream)));
+            Ok((stream, _)) => {
+                if let Some(seat) = stream.peer_cred().ok().and_then(|peer| seats.take(peer.uid()).ok()) {
+                    actix::spawn(tokio::time::timeout(GREETING, greet(launcher.clone(), stream, seat)));
+                }
             }
-            Ok(_) => {}
             Err(error) => {
                 tracing::warn!("could not accept an attached client: {error}");
                 tokio::time::sleep(SWEEP).await;
@@ -109,7 +114,7 @@ pub async fn serve(launcher: Rc<Launcher>, listener: tokio::net::UnixListener) {
     }
 }
 
-async fn greet(launcher: Rc<Launcher>, stream: tokio::net::UnixStream) -> io::Result<()> {
+async fn greet(launcher: Rc<Launcher>, stream: tokio::net::UnixStream, seat: Seat) -> io::Result<()> {
     let (mut line, mut length, mut received) = ([0; GREETING_BYTES], 0, Vec::new());
     while !line[..length].contains(&b'\n') {
         match stream
@@ -122,7 +127,7 @@ async fn greet(launcher: Rc<Launcher>, stream: tokio::net::UnixStream) -> io::Re
     }
     let Attach { ticket, terminal } = serde_json::from_slice(&line[..length])?;
     let streams = Some(received.try_into().map_err(|_| io::ErrorKind::InvalidData)?);
-    let client = Client { streams, connection: stream.into_std()?, terminal };
+    let client = Client { streams, connection: stream.into_std()?, terminal, _seat: seat };
     let mut pairs = launcher.attachments.pairs.borrow_mut();
     let pair = pairs.entry(ticket).or_default();
     (pair.client, pair.alone) = (Some(client), 0);

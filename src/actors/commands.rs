@@ -50,7 +50,11 @@ pub enum ContainerCommand {
 
 pub enum Answer {
     Done,
-    Added(Name),
+    Added {
+        name: Name,
+        /// An earlier request with the same receipt made it.
+        repeated: bool,
+    },
     /// The offset that input has reached.
     Taken(u64),
 }
@@ -91,9 +95,8 @@ pub fn carry_out(launcher: &Rc<Launcher>, id: AllocationId, command: Command) ->
         Command::Resume => pause(launcher, id, false).map(|()| done(Touched::Everything)),
         Command::Renew(lease) => renew(launcher, id, lease).map(|()| done(Touched::Nothing)),
         Command::Localize(files) => localize(launcher, id, files).map(|reply| (Touched::Nothing, reply)),
-        Command::Add(new) => {
-            add(launcher, id, &new).map(|name| (Touched::Container(name.clone()), ready(Ok(Answer::Added(name)))))
-        }
+        Command::Add(new) => add(launcher, id, &new)
+            .map(|(name, repeated)| (Touched::Container(name.clone()), ready(Ok(Answer::Added { name, repeated })))),
         Command::Container(Some(name), command) => {
             let container = ContainerId { allocation: id, name };
             on_container(launcher, &container, command).map(|reply| (Touched::Container(container.name), reply))
@@ -177,10 +180,10 @@ fn record_homes(node: &Node, allocation: AllocationId) {
     }
 }
 
-fn add(launcher: &Rc<Launcher>, id: AllocationId, new: &NewContainer) -> Result<Name, Refusal> {
+fn add(launcher: &Rc<Launcher>, id: AllocationId, new: &NewContainer) -> Result<(Name, bool), Refusal> {
     let earlier = launcher.board.lock().entry(id).map(|entry| new.made_earlier(entry)).transpose()?;
     if let Some(name) = earlier.flatten() {
-        return Ok(name);
+        return Ok((name, true));
     }
     let record = going(launcher, id, |entry| {
         if entry.containers.len() >= limits::LIVE_CONTAINERS && entry.unfinished().count() >= limits::LIVE_CONTAINERS {
@@ -218,7 +221,7 @@ fn add(launcher: &Rc<Launcher>, id: AllocationId, new: &NewContainer) -> Result<
         let directories = [launcher.layout.container_logs(&dropped), launcher.layout.container_work(&dropped)];
         tokio::task::spawn_blocking(move || directories.iter().for_each(|directory| _ = remove_tree(directory)));
     }
-    Ok(container.name)
+    Ok((container.name, false))
 }
 
 fn on_each(launcher: &Launcher, id: AllocationId, command: &ContainerCommand) -> Result<(), Refusal> {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     files::{Ended, Placement, Verdict},
-    keeper::RunStatus,
+    keeper::{RunStatus, Start},
     model::{
         Cause, ContainerId, Moment, Outcome, Reason, Step,
         records::{ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Refit, Stop, Then, with_files},
@@ -38,6 +38,7 @@ enum Purpose {
     Refit(Refit),
     Readiness,
     Liveness,
+    TimeLimit,
     Backoff(Moment),
     Stop(Moment),
 }
@@ -173,6 +174,7 @@ impl ContainerActor {
                 };
                 self.wait(&record, Purpose::Backoff(*until), context, || over(*until));
             }
+            ContainerPhase::Running { .. } if record.spec.is_process_less() => self.keep_time(&record, context),
             _ if !may_launch || self.launcher.closing.get() => self.chore.cancel(context),
             ContainerPhase::Localizing => self.place_files(&record, context),
             ContainerPhase::Pending | ContainerPhase::Running { .. } if !record.refits.is_empty() => {
@@ -303,7 +305,7 @@ impl ContainerActor {
             .entry(self.id.allocation)
             .map(|entry| launcher.start(entry, record, env, clock::moment()));
         if let Some(start) = start {
-            launcher.keepers.start(crate::keeper::Start { attachment, ..start });
+            launcher.keepers.start(Start { attachment, ..start });
             launcher.faults.reach(Step::StartSent);
         }
         ControlFlow::Break(())
@@ -325,6 +327,17 @@ impl ContainerActor {
             launcher.keepers.stop(run, cause, kill_at.since(clock::moment()));
             launcher.faults.reach(Step::StopSent);
             None
+        });
+    }
+
+    /// For a process-less container, which has no keeper to do it.
+    fn keep_time(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
+        let Some((limit, started)) = record.spec.request.time_limit.zip(record.started) else { return };
+        let (spec, stop_grace) = (record.spec.clone(), self.launcher.settings.stop_grace.0);
+        self.wait(record, Purpose::TimeLimit, context, || async move {
+            sleep_until(started.moment + limit.0).await;
+            let ending = Ending::taken(Reason::Timeout, format!("it reached its time limit of {limit}"));
+            Some(ContainerEvent::Stop(ending.stop(&spec, stop_grace, clock::moment())))
         });
     }
 

@@ -128,6 +128,7 @@ name = "second"
 after = [
   "first",
 ]
+reusable = true
 "#;
 
     fn load_text(directory: &Path, text: &str) -> Result<ApplicationRequest, String> {

@@ -1,5 +1,7 @@
 //! `/v1/allocations`.
 
+use std::sync::Arc;
+
 use actix_web::{HttpResponse, web::Payload};
 
 use super::{
@@ -9,7 +11,7 @@ use super::{
     input::{IdempotencyKey, StopQuery, WaitQuery, signal_number},
 };
 use crate::{
-    actors::{Admission, Command, ContainerCommand, board::Filter},
+    actors::{Admission, Command, ContainerCommand, Sender, board::Filter},
     model::{
         self, Allocation, AllocationId, AllocationState, Class, Code, ListQuery, LocalizeRequest, Reason, Refusal,
         RenewRequest, ResizeRequest, SignalRequest, Until, limits,
@@ -60,6 +62,7 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
         token = Some(format!("{}.{}", record.id, secret()));
         (record.token, record.receipt) = (token.clone(), receipt);
     })?;
+    let made = work.subject().1;
     let submitted = caller.submit(work).await?;
     let id = AllocationId(submitted.number);
     audit::created(&caller.request, id);
@@ -69,6 +72,8 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     wait(&caller, id, &query).await;
     let view = view(&caller, id).await?;
     match caller.saved().await {
+        // An earlier request made it, and may have been answered.
+        Err(refusal) if view.state != AllocationState::Released && id.0 != made => Err(refusal.into()),
         Err(refusal) if view.state != AllocationState::Released => {
             // Its caller will not hear its id, so nobody else would ever end it.
             caller.command(id, Command::End(Ending::given(Reason::Stopped, &refusal.message).by("wharf"))).await?;
@@ -105,7 +110,7 @@ pub async fn read(caller: Caller) -> Answer {
     Ok(HttpResponse::Ok().json(view))
 }
 
-fn spec(caller: &Caller, id: AllocationId) -> Answer<std::sync::Arc<AllocationSpec>> {
+fn spec(caller: &Caller, id: AllocationId) -> Answer<Arc<AllocationSpec>> {
     caller
         .board
         .read(id, |entry, _| entry.allocation.spec.clone())?
@@ -117,8 +122,8 @@ pub fn ending(caller: &Caller, id: AllocationId, query: &StopQuery) -> Answer<En
 }
 
 /// Work in an allocation runs as its user, whoever starts it.
-pub fn sender_within(caller: &Caller, id: AllocationId) -> Answer<crate::actors::Sender> {
-    Ok(crate::actors::Sender { user: spec(caller, id)?.user.clone(), ..caller.sender.clone() })
+pub fn sender_within(caller: &Caller, id: AllocationId) -> Answer<Sender> {
+    Ok(Sender { user: spec(caller, id)?.user.clone(), ..caller.sender.clone() })
 }
 
 /// Stop all that runs in an allocation, and release it

@@ -79,16 +79,19 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
         let record = caller.rehearse(work).await?.ok_or_else(|| not_found("such application any more"))?;
         return Ok(HttpResponse::Ok().json(Application::from(record)));
     }
-    let made = work.subject().1;
+    let (made, rows, ids) = (work.subject().1, work.rows(), work.ids());
     let id = ApplicationId(caller.submit(work).await?.number);
     audit::created(&caller.request, id);
     if let Err(refusal) = caller.saved().await {
-        // None of it starts before it is saved. What joined an older application is left to start then.
-        if let Some(record) = caller.board.application(id)?.filter(|_| id.0 == made) {
-            caller.stop_application(record, Ending::given(Reason::Stopped, &refusal.message).by("wharf")).await?;
+        // None of it starts before it is saved. A repeated request has made nothing, and so ends nothing.
+        let ending = Ending::given(Reason::Stopped, &refusal.message).by("wharf");
+        match caller.board.application(id)?.filter(|_| id.0 == made) {
+            Some(record) => caller.stop_application(record, ending).await?,
+            None => caller.withdraw(ids, ending).await?,
         }
         return Err(refusal.into());
     }
+    caller.start_saved(rows).await;
     let query = WaitQuery { wait: query.wait, timeout: query.timeout };
     let view = view_when(&caller, id, &query).await?;
     caller.saved_if_awaited(&query).await;
@@ -129,8 +132,10 @@ pub async fn stop(caller: Caller) -> Answer {
     responses((status = 200, body = Application)))]
 pub async fn retry(caller: Caller) -> Answer {
     let (id, query) = (caller.application_record()?.id, caller.query::<WaitQuery>()?);
-    caller.retry(id).await?;
-    let view = view_when(&caller, id, &query).await?;
+    let rows = caller.retry(id).await?;
     caller.saved_change().await?;
+    caller.start_saved(rows).await;
+    let view = view_when(&caller, id, &query).await?;
+    caller.saved_if_awaited(&query).await;
     Ok(HttpResponse::Ok().json(view))
 }

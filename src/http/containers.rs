@@ -25,6 +25,7 @@ use crate::{
 fn has_reached(entry: &Entry, id: &ContainerId, until: Until) -> bool {
     let Some(container) = entry.container(&id.name) else { return true };
     match (&container.phase, until) {
+        (ContainerPhase::Finished(_), _) if entry.final_outcome(container).is_none() => until == Until::Releasing,
         // The end of an allocation's last container is not told before the capacity is free.
         (ContainerPhase::Finished(_), _) => entry.verdict().is_none(),
         (_, Until::Finished) => false,
@@ -73,10 +74,13 @@ pub async fn create(caller: Caller, payload: Payload) -> Answer {
     let (sender, receipt) = (allocations::sender_within(&caller, allocation)?, caller.receipt(&body)?);
     let receipt = receipt.unwrap_or_else(|| caller.unique_receipt());
     let new = Admission::new(&caller, &sender).container(validate::decode(&body)?, allocation, receipt)?;
-    let id = ContainerId { allocation, name: caller.add_container(allocation, new).await? };
+    let (name, repeated) = caller.add_container(allocation, new).await?;
+    let id = ContainerId { allocation, name };
     audit::created(&caller.request, &id);
     let view = view_when(&caller, &id, &query).await?;
     match caller.saved().await {
+        // An earlier request made it, and may have been answered.
+        Err(refusal) if view.state != ContainerState::Finished && repeated => Err(refusal.into()),
         Err(refusal) if view.state != ContainerState::Finished => {
             send(&caller, &id, ContainerCommand::Stop(Ending::given(Reason::Stopped, &refusal.message))).await?;
             Err(Refusal::new(refusal.code, format!("{refusal}; the container was withdrawn, but may have begun"))

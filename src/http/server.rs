@@ -12,12 +12,8 @@ use actix_web::{App, HttpServer, dev::ServerHandle, web::Data};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::{
-    Access, Tcp,
-    connections::{self, Seats},
-    routes, tcp,
-};
-use crate::actors::Node;
+use super::{Access, Tcp, connections, routes, tcp};
+use crate::actors::{Node, Seats};
 
 /// More would only contend for the board.
 const MOST_WORKERS: usize = 8;
@@ -33,7 +29,7 @@ pub struct DashboardOnly;
 
 enum Listener {
     Socket(UnixListener),
-    Tcp(Tcp),
+    Tcp(Box<Tcp>),
     Dashboard(TcpListener),
 }
 
@@ -50,7 +46,7 @@ impl Server {
         let loopback = Mutex::new(tcp.as_ref().filter(|tcp| tcp.tls.is_none()).map(|tcp| tcp.address));
         let server = Arc::new(Self { node, access: Data::new(access), running: Mutex::default(), loopback });
         server.serve(Listener::Socket(socket))?;
-        tcp.map(|tcp| server.serve(Listener::Tcp(tcp))).transpose()?;
+        tcp.map(|tcp| server.serve(Listener::Tcp(Box::new(tcp)))).transpose()?;
         Ok(server)
     }
 
@@ -83,10 +79,11 @@ impl Server {
         let server = match listener {
             Listener::Socket(socket) => {
                 let seats = Seats::new(most, nix::unistd::Uid::effective().as_raw());
-                let server = server.on_connect(move |connection, data| seats.admit(connection, data));
+                let server = server.on_connect(move |connection, data| connections::admit(&seats, connection, data));
                 server.max_connections(most.div_ceil(workers) + TURNING_AWAY).listen_uds(socket)
             }
-            Listener::Tcp(Tcp { listener, tls, .. }) => {
+            Listener::Tcp(tcp) => {
+                let Tcp { listener, tls, .. } = *tcp;
                 let server = server.max_connections(most.div_ceil(workers));
                 match tls {
                     Some(tls) => server.listen_rustls_0_23(listener, tls),

@@ -15,6 +15,8 @@ pub const FINISHED_CONTAINERS: usize = 1_000;
 pub const JOB_ALLOCATIONS: usize = 10_000;
 pub const DEPENDENCIES: usize = 1_000;
 pub const FILES: usize = 1_000;
+/// An application's files times the allocations in one request, since each gets a copy of the list. An array is one.
+pub const SHARED_FILES: usize = 100_000;
 /// Bytes in one argument, variable or item: the kernel's `MAX_ARG_STRLEN`, less the final NUL.
 pub const ARGUMENT_BYTES: usize = (128 << 10) - 1;
 pub const PRIORITY: i32 = 1_000;

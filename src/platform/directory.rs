@@ -47,6 +47,14 @@ impl Kind {
     }
 }
 
+/// Succeeds if the kernel knows from memory that this thread may enter `path`. It never waits for a
+/// file system, so an error proves nothing. Before Linux 5.12 it always fails.
+pub fn enter_cached(path: &Path) -> io::Result<()> {
+    let cached = ResolveFlag::from_bits_retain(libc::RESOLVE_CACHED);
+    fcntl::openat2(AT_FDCWD, &path.join("."), OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(cached))?;
+    Ok(())
+}
+
 pub fn status(file: impl AsFd) -> io::Result<FileStat> {
     Ok(stat::fstat(file)?)
 }

@@ -15,6 +15,7 @@ mod monitoring;
 mod recovery;
 mod redis;
 mod replacing;
+mod requests;
 mod retention;
 mod scheduling;
 mod schema;

@@ -161,15 +161,12 @@ impl State {
         self.wake(all);
     }
 
-    /// Queues failed tasks again. `array` is as it was read when `failed` was worked out.
+    /// Queues failed tasks again. `array` must be up to date, since it is put back if it has left the board.
     pub fn retry_tasks(&mut self, array: Array, failed: Vec<(IdSet, Outcome)>, stamp: (RunId, Moment)) {
-        let (first, application, seen) = (array.plan.first, array.plan.application, array.progress.retried);
+        let (first, application) = (array.plan.first, array.plan.application);
+        self.unsaved().arrays.insert(first);
         let progress = &mut self.arrays.entry(first).or_insert(array).progress;
-        // Another retry came between, and has done this.
-        if progress.retried != seen {
-            return;
-        }
-        progress.retried = Some(stamp);
+        (progress.retried, progress.dependencies_met) = (Some(stamp), false);
         progress.dropped.retain(|(ids, ..)| !failed.iter().any(|(again, _)| again == ids));
         failed.iter().flat_map(|(ids, _)| ids.ranges()).for_each(|ids| progress.waiting.insert(ids));
         for (ids, outcome) in &failed {
@@ -183,6 +180,14 @@ impl State {
                 Tally::Queued,
             );
         }
+    }
+
+    pub fn set_dependencies_met(&mut self, row: AllocationId) {
+        let Some(array) = self.arrays.get_mut(&row) else {
+            return self.edit(row, |record| record.dependencies_met = true);
+        };
+        array.progress.dependencies_met = true;
+        self.unsaved().arrays.insert(row);
     }
 
     pub fn restart_queue_timeout(&mut self, first: AllocationId, now: Moment) {

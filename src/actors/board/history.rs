@@ -101,7 +101,7 @@ impl Board {
         Ok(self.read(AllocationId(id.0), implicit)?.flatten())
     }
 
-    pub(super) fn array_progress(&self, first: AllocationId) -> Result<Option<ArrayProgress>, BoardError> {
+    pub fn array_progress(&self, first: AllocationId) -> Result<Option<ArrayProgress>, BoardError> {
         let live = self.lock().array(first).map(|array| array.progress.clone());
         live.map_or_else(|| self.fetch(&Kind::Progress.key(first.0)), |live| Ok(Some(live)))
     }
@@ -137,6 +137,13 @@ impl Board {
             entry.allocation.application == application.id
                 && entry.allocation.outcome().is_some_and(|end| !end.succeeded())
         };
+        // What has yet to end is left alone, even if it fails while the store is being read.
+        let live: IdSet = {
+            let state = self.lock();
+            let arrays = state.arrays().filter(|array| array.plan.application == application.id);
+            let recorded = state.entries_in(application.span.clone()).map(|entry| entry.allocation.id.alone());
+            arrays.flat_map(|array| array.progress.waiting.ranges()).chain(recorded).collect()
+        };
         let entries = self.stored_in(Kind::History, application.span.clone(), failed)?;
         let recorded: IdSet = entries.iter().map(|entry| entry.allocation.id.alone()).collect();
         let mut arrays = Vec::new();
@@ -144,7 +151,6 @@ impl Board {
             self.stored_in(Kind::Plan, application.span.clone(), |plan: &ArrayPlan| plan.application == application.id)?
         {
             let Some(array) = self.whole_array(plan.first)?.filter(|array| array.progress.failed > 0) else { continue };
-            let live: IdSet = self.lock().entries_in(plan.ids()).map(|entry| entry.allocation.id.alone()).collect();
             let elsewhere = |id: u64| {
                 let progress = &array.progress;
                 let dropped = progress.dropped.iter().map(|(ids, ..)| ids);

@@ -2,7 +2,8 @@
 
 use super::{Array, State};
 use crate::model::{
-    Allocation, Application, Container, ContainerId, ShownContainerId, ShownId, Text, WaitingArray,
+    Allocation, Application, ApplicationState, Container, ContainerId, ContainerState, ShownContainerId, ShownId, Text,
+    WaitingArray,
     records::{AllocationPhase, AllocationRecord, ApplicationRecord, ContainerRecord, Entry},
 };
 
@@ -51,9 +52,11 @@ impl State {
         let (id, request) =
             (ContainerId { allocation: entry.allocation.id, name: record.name.clone() }, &record.spec.request);
         let cwd = entry.private_dir(record, &self.layout).map(Text::from).or_else(|| request.cwd.clone());
+        // One that is about to be requeued is shown as it will be, so that nobody takes it for ended.
+        let requeued = record.outcome().filter(|_| entry.final_outcome(record).is_none());
         Container {
             name: record.name.clone(),
-            state: record.state(),
+            state: if requeued.is_some() { ContainerState::Pending } else { record.state() },
             command: request.command.clone(),
             cwd: cwd.filter(|_| !record.spec.is_process_less()),
             pid: record.pid(),
@@ -64,9 +67,9 @@ impl State {
             restarts: record.restarts,
             uncommitted: record.trial.is_some(),
             started_at: record.started.map(|started| started.wall),
-            ended_at: record.ended,
-            outcome: record.outcome().cloned(),
-            previous_outcome: record.previous.clone(),
+            ended_at: record.ended.filter(|_| requeued.is_none()),
+            outcome: record.outcome().filter(|_| requeued.is_none()).cloned(),
+            previous_outcome: requeued.or(record.previous.as_ref()).cloned(),
             id: ShownContainerId { allocation: shown_id(&entry.allocation), name: id.name },
         }
     }
@@ -97,7 +100,7 @@ impl From<ApplicationRecord> for Application {
         Self {
             id: record.id,
             state: record.state(),
-            ended_at: record.settled.filter(|_| record.state() == crate::model::ApplicationState::Finished),
+            ended_at: record.settled.filter(|_| record.state() == ApplicationState::Finished),
             name: record.name,
             owner: record.owner.name,
             tags: record.tags,

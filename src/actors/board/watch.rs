@@ -1,7 +1,11 @@
 //! Waiting for a record to reach a state.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::oneshot;
 
 use super::{Board, State};
@@ -44,7 +48,7 @@ fn by_outcome(outcome: Option<&Outcome>, ready: bool, milestone: Milestone) -> S
 fn by_entry(entry: &Entry, dependency: &Dependency) -> Standing {
     match &dependency.target {
         Target::Container(id) => match entry.container(&id.name) {
-            Some(container) => by_outcome(container.outcome(), container.is_ready(), dependency.milestone),
+            Some(container) => by_outcome(entry.final_outcome(container), container.is_ready(), dependency.milestone),
             None => Some(Err("it is no longer known".into())),
         },
         _ => by_outcome(entry.allocation.outcome(), entry.is_ready(), dependency.milestone),
@@ -99,8 +103,7 @@ impl Board {
         dependencies: &[Dependency],
         waiting_for: impl Fn(&Dependency),
     ) -> Result<(), String> {
-        use futures_util::{StreamExt, stream::FuturesUnordered};
-        let mut unmet: std::collections::BTreeSet<usize> = (0..dependencies.len()).collect();
+        let mut unmet: BTreeSet<usize> = (0..dependencies.len()).collect();
         let settle = async |index: usize| (index, self.settled(&dependencies[index]).await);
         let mut all: FuturesUnordered<_> = unmet.iter().copied().map(settle).collect();
         while let Some(first) = unmet.first() {

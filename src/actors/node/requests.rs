@@ -1,18 +1,22 @@
 //! Requests that change something. Each returns once the change is made; [`Node::saved`] waits for the disk.
 
-use std::{sync::atomic::Ordering, time::Duration};
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use super::{Exit, Node, insist};
 use crate::{
     actors::{
-        admission::NewWork,
+        admission::{NewContainer, NewWork},
         allocation::AllocationActor,
-        commands::{Addressed, Answer, Command},
+        commands::{Addressed, Answer, Command, ContainerCommand},
         queue::{self, Accepted, Queue},
         supervision::Key,
     },
     model::{
-        AllocationId, ApplicationId, Name, Reason, Refusal, ResizeRequest, ShutdownRequest,
+        AllocationId, ApplicationId, Failure, Name, Reason, Refusal, ResizeRequest, ShutdownRequest,
         records::{ApplicationRecord, Ending},
     },
     platform::clock,
@@ -28,6 +32,7 @@ pub struct Submitted {
 
 impl Node {
     pub async fn submit(&self, work: NewWork) -> Result<Submitted, Refusal> {
+        work.directories.check().await?;
         let (receipt, lone) = (work.subject().0, work.receipt.is_none());
         let submit = queue::Submit { work, dry_run: false };
         // Without a receipt, a second delivery could not be told from the first.
@@ -50,6 +55,7 @@ impl Node {
 
     /// The application as it would be, if it would be accepted.
     pub async fn rehearse(&self, work: NewWork) -> Result<Option<ApplicationRecord>, Refusal> {
+        work.directories.check().await?;
         Ok(match self.ask_queue(queue::Submit { work, dry_run: true }).await?? {
             Accepted::Would(record) => Some(*record),
             earlier => self.board.application(ApplicationId(earlier.number()))?,
@@ -59,6 +65,17 @@ impl Node {
     /// Returns once what has been changed so far is on disk.
     pub async fn saved(&self) -> Result<(), Refusal> {
         self.board.durable().await
+    }
+
+    /// Says that these rows are on disk, so that what is read next has their real reason for waiting.
+    pub async fn start_saved(&self, rows: Vec<AllocationId>) {
+        // A queue that is being rebuilt finds them by itself.
+        _ = self.ask_once::<Queue, _>(&Key::Queue, queue::Saved(rows)).await;
+    }
+
+    /// Ends what one request added to an application.
+    pub async fn withdraw(&self, ids: Range<u64>, ending: Ending) -> Result<(), Refusal> {
+        self.ask_queue(queue::Withdraw(ids, ending)).await
     }
 
     async fn send(&self, id: AllocationId, command: Command) -> Result<Answer, Refusal> {
@@ -77,18 +94,17 @@ impl Node {
         self.send(id, command).await.map(drop)
     }
 
-    pub async fn add_container(
-        &self,
-        id: AllocationId,
-        new: crate::actors::admission::NewContainer,
-    ) -> Result<Name, Refusal> {
-        let new = std::sync::Arc::new(new);
+    /// Answers with its name, and whether an earlier request with the same receipt made it.
+    pub async fn add_container(&self, id: AllocationId, new: NewContainer) -> Result<(Name, bool), Refusal> {
+        new.directories.check().await?;
+        let new = Arc::new(new);
         match self.send(id, Command::Add(new.clone())).await {
-            Ok(Answer::Added(name)) => Ok(name),
+            Ok(Answer::Added { name, repeated }) => Ok((name, repeated)),
             Ok(_) => unreachable!("adding a container answers with its name"),
             // A repeat still gets its answer when the allocation has ended since.
             Err(refusal) => {
-                self.board.read(id, |entry, _| new.made_earlier(entry))?.transpose()?.flatten().ok_or(refusal)
+                let earlier = self.board.read(id, |entry, _| new.made_earlier(entry))?.transpose()?.flatten();
+                Ok((earlier.ok_or(refusal)?, true))
             }
         }
     }
@@ -102,7 +118,7 @@ impl Node {
         bytes: &[u8],
         end: bool,
     ) -> Result<u64, Refusal> {
-        let input = crate::actors::ContainerCommand::Input { offset, bytes: bytes.into(), end };
+        let input = ContainerCommand::Input { offset, bytes: bytes.into(), end };
         match self.send(id, Command::Container(Some(name), input)).await? {
             Answer::Taken(offset) => Ok(offset),
             _ => unreachable!("input answers with its offset"),
@@ -118,22 +134,31 @@ impl Node {
         self.ask_queue(queue::StopApplication(record, ending)).await
     }
 
-    pub async fn retry(&self, id: ApplicationId) -> Result<(), Refusal> {
-        self.saved().await?;
+    /// Answers with the rows that were queued again.
+    pub async fn retry(&self, id: ApplicationId) -> Result<Vec<AllocationId>, Refusal> {
+        insist(async || self.retry_once(id).await).await
+    }
+
+    async fn retry_once(&self, id: ApplicationId) -> Result<Vec<AllocationId>, Refusal> {
         let gone = || Refusal::conflict(format!("{id} is no longer known"));
         let (node, record) = (self.clone(), self.board.application(id)?.ok_or_else(gone)?);
+        // In this order, any other retry is either on disk or missing from `record`.
+        self.saved().await?;
         let read = tokio::task::spawn_blocking(move || node.board.failures(&record).map(|failures| (record, failures)));
-        let (record, mut failures) = read.await.map_err(|_| gone())??;
+        let (seen, mut failures) = read.await.map_err(|_| gone())??;
         if failures.entries.is_empty() && failures.arrays.is_empty() {
             return Err(Refusal::conflict(format!("nothing in {id} has failed")));
         }
-        failures.entries.retain(crate::model::records::Entry::is_requeueable);
+        let left: Vec<_> = failures.entries.extract_if(.., |entry| !entry.is_requeueable()).collect();
+        let left = left.first().and_then(|entry| {
+            Some(Failure { allocation: entry.allocation.id, outcome: entry.allocation.outcome()?.clone() })
+        });
         if failures.entries.is_empty() && failures.arrays.is_empty() {
             return Err(Refusal::conflict(format!(
                 "what failed in {id} was attached, reusable or process-less, so it needs its owner"
             )));
         }
-        self.ask_queue(queue::Retry(record, failures)).await?
+        self.ask_once::<Queue, _>(&Key::Queue, queue::Retry { seen, failures, left }).await?
     }
 
     /// `None` undoes it. A drain ends whatever is left after its deadline, if it has one.
@@ -146,6 +171,8 @@ impl Node {
             });
             state.tell_node(if deadline.is_some() { "draining" } else { "undrained" }, None);
         }
+        // A question is dropped unheard if the client that asked hangs up.
+        queue::tell(self, queue::Reconsider);
         self.ask_queue(queue::Reconsider).await
     }
 

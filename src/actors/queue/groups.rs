@@ -1,6 +1,6 @@
 //! What acts on many allocations at once: stopping an application or the whole node, and retrying.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
 use actix::Context;
 
@@ -9,7 +9,7 @@ use crate::{
     actors::{allocation, board::Failures},
     files::Ended,
     model::{
-        AllocationId, ApplicationId, ApplicationState, Refusal,
+        AllocationId, ApplicationId, ApplicationState, Code, Failure, Refusal,
         records::{AllocationEvent, ApplicationRecord, ContainerEvent, Ending},
     },
     platform::clock,
@@ -24,10 +24,20 @@ handle!(StopApplication => stop_application);
 pub struct Sweep(pub Ending);
 handle!(Sweep => sweep);
 
-/// Queues the failed members of an application again.
+/// Ends the allocations and arrays with these ids, which one request made.
 #[derive(Clone)]
-pub struct Retry(pub ApplicationRecord, pub Failures);
-handle!(Retry => retry -> Result<(), Refusal>);
+pub struct Withdraw(pub Range<u64>, pub Ending);
+handle!(Withdraw => withdraw);
+
+/// Queues the failed members of an application again, and answers with their rows.
+pub struct Retry {
+    /// As it was before its failures were read.
+    pub seen: ApplicationRecord,
+    pub failures: Failures,
+    /// The first of the failures that can't be run again.
+    pub left: Option<Failure>,
+}
+handle!(Retry => retry -> Result<Vec<AllocationId>, Refusal>);
 
 impl Queue {
     fn stop_application(&mut self, StopApplication(record, ending): StopApplication, _: &mut Context<Self>) {
@@ -43,10 +53,14 @@ impl Queue {
         self.end_all(0..u64::MAX, |_| true, &ending);
     }
 
-    fn end_all(&mut self, ids: std::ops::Range<u64>, within: impl Fn(ApplicationId) -> bool, ending: &Ending) {
+    fn withdraw(&mut self, Withdraw(ids, ending): Withdraw, _: &mut Context<Self>) {
+        self.end_all(ids, |_| true, &ending);
+    }
+
+    fn end_all(&mut self, ids: Range<u64>, within: impl Fn(ApplicationId) -> bool, ending: &Ending) {
         let launcher = self.launcher.clone();
         let state = launcher.board.lock();
-        let arrays = state.arrays().filter(|array| within(array.plan.application));
+        let arrays = state.arrays().filter(|array| ids.contains(&array.plan.first.0) && within(array.plan.application));
         let mut rows: BTreeSet<AllocationId> = arrays.map(|array| array.plan.first).collect();
         let mut granted = Vec::new();
         for record in state.entries_in(ids).map(|entry| &entry.allocation).filter(|record| within(record.application)) {
@@ -72,18 +86,24 @@ impl Queue {
         }
     }
 
-    fn retry(&mut self, Retry(record, failures): Retry, context: &mut Context<Self>) -> Result<(), Refusal> {
-        let launcher = self.launcher.clone();
+    fn retry(&mut self, retry: Retry, context: &mut Context<Self>) -> Result<Vec<AllocationId>, Refusal> {
+        let (Retry { seen, mut failures, left }, launcher) = (retry, self.launcher.clone());
         launcher.closed().map_or(Ok(()), Err)?;
         self.scheduler.has_room(self.held_back.len() + failures.entries.len() + failures.arrays.len())?;
-        let (id, stamp) = (record.id, (launcher.board.take_run(), clock::moment()));
+        let (id, stamp) = (seen.id, (launcher.board.take_run(), clock::moment()));
+        // Only a retry undoes a failure. The rest may have moved on, and left the board, while they were read.
+        let changed = || Refusal::new(Code::Retry, format!("{id} changed while its failures were being read"));
+        let record = launcher.board.application(id)?.filter(|now| !now.was_retried_since(&seen)).ok_or_else(changed)?;
+        for (array, _) in &mut failures.arrays {
+            array.progress = launcher.board.array_progress(array.plan.first)?.ok_or_else(changed)?;
+        }
         let mut state = launcher.board.lock();
         match state.application(id).map(ApplicationRecord::state) {
             Some(ApplicationState::Stopping) => return Err(Refusal::conflict(format!("{id} is still being stopped"))),
             None if !record.is_implicit() => state.put_application(record),
             _ => {}
         }
-        state.change_application(id, |record| record.stopping = false);
+        state.change_application(id, |record| (record.stopping, record.retries) = (false, record.retries + 1));
         let mut rows = BTreeSet::new();
         for (array, failed) in failures.arrays {
             rows.insert(array.plan.first);
@@ -101,11 +121,15 @@ impl Queue {
                 });
             }
         }
-        drop(state);
-        for row in rows {
-            self.forget_row(row);
-            self.admit(row, true, context);
+        let first = state.application(id).and_then(|record| state.peek(record.first_failure.as_ref()?.allocation));
+        if left.is_some() && first.is_some_and(|entry| entry.allocation.outcome().is_none()) {
+            state.change_application(id, |record| record.first_failure = left);
         }
-        Ok(())
+        drop(state);
+        for row in &rows {
+            self.forget_row(*row);
+            self.admit(*row, true, context);
+        }
+        Ok(rows.into_iter().collect())
     }
 }

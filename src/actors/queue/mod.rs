@@ -7,12 +7,17 @@ mod resize;
 mod rows;
 mod submit;
 
-use std::{collections::HashMap, rc::Rc, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    rc::Rc,
+    sync::Arc,
+};
 
 use actix::{Context, Handler, Message};
-pub use groups::{Retry, StopApplication, Sweep};
+pub use groups::{Retry, StopApplication, Sweep, Withdraw};
 pub use reports::{Explain, ListQueue, Load, MeasureLoad, MemoryShort, Observed, OutsideWait, SampleTargets};
 pub use resize::Resize;
+pub use rows::Saved;
 pub use submit::{Accepted, Submit};
 
 use super::{
@@ -36,9 +41,9 @@ pub struct Queue {
     launcher: Rc<Launcher>,
     scheduler: Scheduler,
     /// Rows that the scheduler has not been given yet, with the reason.
-    held_back: std::collections::BTreeMap<AllocationId, rows::HeldBack>,
+    held_back: BTreeMap<AllocationId, rows::HeldBack>,
     timeouts: HashMap<AllocationId, Errand>,
-    resizing: std::collections::HashSet<AllocationId>,
+    resizing: HashSet<AllocationId>,
     marking: marking::Marking,
     drain: Chore<Moment>,
 }

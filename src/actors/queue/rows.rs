@@ -1,6 +1,8 @@
 //! Rows: a queued request, or all that waits of an array. Most go straight to the scheduler.
 
 use std::{
+    borrow::Cow,
+    collections::BTreeSet,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
 };
@@ -24,6 +26,8 @@ use crate::{
 
 pub struct HeldBack {
     pub reason: String,
+    /// It waits for the disk and nothing else.
+    only_unsaved: bool,
     _wait: Option<Errand>,
 }
 
@@ -50,19 +54,17 @@ pub fn demand(entry: &Entry) -> Arc<Demand> {
 }
 
 /// A request like each that waits in the row, and their ids.
-pub fn waiting_in(state: &State, row: AllocationId) -> Option<(std::borrow::Cow<'_, Entry>, IdSet)> {
+pub fn waiting_in(state: &State, row: AllocationId) -> Option<(Cow<'_, Entry>, IdSet)> {
     let queued = |entry: &&Entry| entry.allocation.phase == AllocationPhase::Queued;
     let Some(array) = state.array(row) else {
-        return state
-            .entry(row)
-            .filter(queued)
-            .map(|entry| (std::borrow::Cow::Borrowed(entry), IdSet::from_iter([row.alone()])));
+        return state.entry(row).filter(queued).map(|entry| (Cow::Borrowed(entry), IdSet::from_iter([row.alone()])));
     };
     let singled_out = state.entries_in(array.plan.ids()).filter(queued).map(|entry| entry.allocation.id.alone());
     let ids: IdSet = array.progress.waiting.ranges().chain(singled_out).collect();
     let mut like = array.plan.task(row, None);
     like.allocation.submitted.moment = array.progress.retried.map_or(array.plan.submitted.moment, |(_, at)| at);
-    (!ids.is_empty()).then_some((std::borrow::Cow::Owned(like), ids))
+    like.allocation.dependencies_met = array.progress.dependencies_met;
+    (!ids.is_empty()).then_some((Cow::Owned(like), ids))
 }
 
 /// News of a row that waited outside the scheduler, or for too long.
@@ -75,13 +77,18 @@ enum News {
 struct About(AllocationId, News);
 handle!(About => hear);
 
+/// These rows are on disk. Their own waits say so too, but may come after a question about them.
+#[derive(Clone)]
+pub struct Saved(pub Vec<AllocationId>);
+handle!(Saved => saved);
+
 impl Queue {
     /// Makes the ledger and the queue anew from the board.
     pub(super) fn rebuild(&mut self, context: &mut Context<Self>) {
         let launcher = self.launcher.clone();
         self.scheduler = Scheduler::new(launcher.policy.clone());
         (self.held_back, self.timeouts) = Default::default();
-        let (mut granted, mut rows) = (Vec::new(), std::collections::BTreeSet::new());
+        let (mut granted, mut rows) = (Vec::new(), BTreeSet::new());
         let state = launcher.board.lock();
         rows.extend(state.arrays().map(|array| array.plan.first));
         for entry in state.entries().filter(|entry| entry.allocation.outcome().is_none()) {
@@ -134,10 +141,11 @@ impl Queue {
             };
             self.timeouts.insert(row, Errand::new(wait));
         }
+        let depends = !record.spec.after.is_empty() && !record.dependencies_met;
         if let Err(refusal) = self.scheduler.check(&demand) {
             // The node was restarted smaller. The request is kept for when it is put right.
-            self.held_back.insert(row, HeldBack { reason: refusal.message, _wait: None });
-        } else if unsaved || (!record.spec.after.is_empty() && record.requeues == 0) {
+            self.held_back.insert(row, HeldBack { reason: refusal.message, only_unsaved: false, _wait: None });
+        } else if unsaved || depends {
             let (node, spec) = (launcher.node.clone(), record.spec.clone());
             let reason = spec.after.first().map_or_else(|| "being saved".into(), ToString::to_string);
             let wait = async move {
@@ -149,7 +157,7 @@ impl Queue {
                 let failed = |why| News::Failed(Ending::given(Reason::DependencyFailed, why));
                 queue.do_send(About(row, met.map_or_else(failed, |()| News::MayRun)));
             };
-            self.held_back.insert(row, HeldBack { reason, _wait: Some(Errand::new(wait)) });
+            self.held_back.insert(row, HeldBack { reason, only_unsaved: !depends, _wait: Some(Errand::new(wait)) });
         } else {
             ids.ranges().for_each(|ids| self.scheduler.enqueue(row, demand.clone(), ids, clock::moment()));
         }
@@ -158,14 +166,29 @@ impl Queue {
     fn hear(&mut self, About(row, news): About, _: &mut Context<Self>) {
         match news {
             News::WaitsFor(reason) => _ = self.held_back.entry(row).and_modify(|held| held.reason = reason),
-            News::MayRun if self.held_back.remove(&row).is_some() => {
-                if let Some((entry, ids)) = waiting_in(&self.launcher.board.lock(), row) {
-                    let demand = demand(&entry);
-                    ids.ranges().for_each(|ids| self.scheduler.enqueue(row, demand.clone(), ids, clock::moment()));
-                }
-            }
-            News::MayRun => {}
+            News::MayRun => self.let_run(row),
             News::Failed(ending) => self.end_row(row, &ending),
+        }
+    }
+
+    fn saved(&mut self, Saved(rows): Saved, _: &mut Context<Self>) {
+        for row in rows {
+            if self.held_back.get(&row).is_some_and(|held| held.only_unsaved) {
+                self.let_run(row);
+            }
+        }
+    }
+
+    /// Gives the scheduler a row that was held back.
+    fn let_run(&mut self, row: AllocationId) {
+        let Some(held) = self.held_back.remove(&row) else { return };
+        let mut state = self.launcher.board.lock();
+        if !held.only_unsaved {
+            state.set_dependencies_met(row);
+        }
+        if let Some((entry, ids)) = waiting_in(&state, row) {
+            let demand = demand(&entry);
+            ids.ranges().for_each(|ids| self.scheduler.enqueue(row, demand.clone(), ids, clock::moment()));
         }
     }
 

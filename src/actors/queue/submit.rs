@@ -1,18 +1,19 @@
 //! Taking in new work: all of a request is accepted, or none of it.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use actix::Context;
 
 use super::{Queue, handle, rows};
 use crate::{
     actors::{
-        admission::{Group, Member, NewWork},
+        admission::{Group, Member, NewWork, refuse_own},
         board::State,
     },
     model::{
-        ApplicationId, ApplicationState, Code, Refusal, Step,
-        records::{AllocationSpec, ApplicationRecord, Receipt, with_files},
+        AllocationId, ApplicationId, ApplicationState, Code, Refusal, Step,
+        records::{AllocationSpec, ApplicationRecord, Receipt, Target, with_files},
+        validate,
     },
 };
 
@@ -53,6 +54,15 @@ impl NewWork {
             (Group::Implicit, _) => unreachable!("an implicit application holds one allocation"),
         }
     }
+
+    pub fn rows(&self) -> Vec<AllocationId> {
+        self.members.iter().map(|member| AllocationId(member.ids().start)).collect()
+    }
+
+    /// Those of all its members, which are consecutive.
+    pub fn ids(&self) -> Range<u64> {
+        self.members.iter().map(Member::ids).reduce(|first, next| first.start..next.end).unwrap_or_default()
+    }
 }
 
 /// The application that new work goes into.
@@ -82,21 +92,24 @@ fn inherit(spec: &mut Arc<AllocationSpec>, application: &ApplicationRecord) {
 }
 
 impl Member {
-    fn join(&mut self, application: &ApplicationRecord) {
-        match self {
+    fn join(&mut self, application: &ApplicationRecord) -> Result<(), Refusal> {
+        let (spec, containers) = match self {
             Self::One(entry) => {
                 entry.allocation.application = application.id;
-                inherit(&mut entry.allocation.spec, application);
+                (&mut entry.allocation.spec, &entry.containers)
             }
             Self::Array(array) => {
                 let plan = Arc::make_mut(&mut array.plan);
                 plan.application = application.id;
-                inherit(&mut plan.spec, application);
+                (&mut plan.spec, &plan.containers)
             }
-        }
+        };
+        inherit(spec, application);
+        let after = spec.after.iter().chain(containers.iter().flat_map(|container| &container.spec.after));
+        refuse_own(after, &[Target::Application(application.id)])
     }
 
-    fn ids(&self) -> std::ops::Range<u64> {
+    fn ids(&self) -> Range<u64> {
         match self {
             Self::One(entry) => entry.allocation.id.alone(),
             Self::Array(array) => array.plan.ids(),
@@ -131,7 +144,8 @@ impl Queue {
     fn submit(&mut self, Submit { work, dry_run }: Submit, context: &mut Context<Self>) -> Result<Accepted, Refusal> {
         let launcher = self.launcher.clone();
         let (key, mut number) = work.subject();
-        let NewWork { group, mut members, environments, receipt } = work;
+        let rows = work.rows();
+        let NewWork { group, mut members, environments, receipt, .. } = work;
         let application = {
             let state = launcher.board.lock();
             if let Some(earlier) = key.and_then(|receipt| state.receipt(receipt.key)) {
@@ -140,7 +154,8 @@ impl Queue {
             application_for(&state, group)?
         };
         if let Some(record) = &application {
-            members.iter_mut().for_each(|member| member.join(record));
+            validate::shared_files(record.files.len(), members.len())?;
+            members.iter_mut().try_for_each(|member| member.join(record))?;
         }
         self.check(&members)?;
         if let Some(mut record) = application.clone().filter(|_| dry_run) {
@@ -158,7 +173,6 @@ impl Queue {
             }
             state.put_application(record);
         }
-        let rows: Vec<_> = members.iter().map(|member| crate::model::AllocationId(member.ids().start)).collect();
         for member in members {
             match member {
                 Member::One(entry) => {

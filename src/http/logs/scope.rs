@@ -118,7 +118,8 @@ impl Scope {
                 let name = id.name.clone();
                 let over = move |entry: &Entry| {
                     entry.container(&name).is_none_or(|record| {
-                        record.is_finished() || attempt.is_some_and(|attempt| attempt < record.attempts)
+                        entry.final_outcome(record).is_some()
+                            || attempt.is_some_and(|attempt| attempt < record.attempts)
                     })
                 };
                 node.board.until_entry(id.allocation, over).await;

@@ -110,6 +110,9 @@ pub struct AllocationRecord {
     pub task: Option<Task>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub devices: Devices,
+    /// What it was to run after has happened, and is not tested again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dependencies_met: bool,
     /// Its files are in place.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prepared: bool,
@@ -160,6 +163,7 @@ impl AllocationRecord {
             ended: None,
             task: None,
             devices: Devices::new(),
+            dependencies_met: false,
             prepared: false,
             requeues: 0,
             stopped_by: None,
@@ -218,6 +222,7 @@ impl AllocationRecord {
             (Phase::Released(_), Event::Retry) => {
                 (self.submitted, self.granted, self.ended, self.stopped_by) = (now, None, None, None);
                 self.devices.clear();
+                self.dependencies_met = false;
                 self.phase = Phase::Queued;
             }
             (Phase::Released(_), _) => {}
@@ -322,6 +327,22 @@ impl Entry {
         self.may_launch() && self.containers.iter().rev().all(good)
     }
 
+    /// A container's outcome, unless a requeue is about to run it again.
+    pub fn final_outcome<'a>(&self, container: &'a ContainerRecord) -> Option<&'a Outcome> {
+        let requeues = || match self.allocation.phase {
+            AllocationPhase::Releasing(_) => self.requeues_if_preempted(),
+            _ => self.verdict() == Some(Verdict::Requeue),
+        };
+        container.outcome().filter(|outcome| outcome.reason != Reason::Preempted || !requeues())
+    }
+
+    fn requeues_if_preempted(&self) -> bool {
+        let record = &self.allocation;
+        let ended_otherwise = record.stopped_by.is_some()
+            || matches!(&record.phase, AllocationPhase::Releasing(cause) if cause.reason != Reason::Preempted);
+        !ended_otherwise && record.spec.on_preempt != OnPreempt::Kill && self.is_requeueable()
+    }
+
     /// What becomes of it, once it has nothing left to hold resources for.
     pub fn verdict(&self) -> Option<Verdict> {
         let record = &self.allocation;
@@ -339,10 +360,7 @@ impl Entry {
         }
         let outcomes = || self.containers.iter().filter_map(ContainerRecord::outcome);
         // Read from the outcomes, so that it holds when a crash lost the record of the preemption.
-        let preempted = outcomes().any(|outcome| outcome.reason == Reason::Preempted)
-            && cause.is_none_or(|cause| cause.reason == Reason::Preempted)
-            && record.stopped_by.is_none();
-        if preempted && record.spec.on_preempt != OnPreempt::Kill && self.is_requeueable() {
+        if outcomes().any(|outcome| outcome.reason == Reason::Preempted) && self.requeues_if_preempted() {
             return Some(Verdict::Requeue);
         }
         outcomes().find(|outcome| !outcome.succeeded()).or(outcomes().next()).cloned().map(Verdict::Release)

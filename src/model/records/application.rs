@@ -25,7 +25,10 @@ pub struct ApplicationRecord {
     pub open: bool,
     pub stopping: bool,
     pub counts: Counts,
+    /// There is one for as long as any member counts as failed or stopped.
     pub first_failure: Option<Failure>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries: u64,
     /// Every member's id is in here, and so may others' be.
     pub span: Range<u64>,
     pub submitted: Timestamp,
@@ -48,6 +51,7 @@ impl ApplicationRecord {
             stopping: false,
             counts: Counts::default(),
             first_failure: None,
+            retries: 0,
             span: id.0..id.0,
             submitted,
             settled: Some(submitted),
@@ -69,6 +73,11 @@ impl ApplicationRecord {
     /// A stored application's number is its own, and comes before those of all its members.
     pub fn is_implicit(&self) -> bool {
         self.counts.total == 1 && self.span == (self.id.0..self.id.0 + 1)
+    }
+
+    /// Whether it has been retried since it was `earlier`. An implicit one is submitted anew.
+    pub fn was_retried_since(&self, earlier: &Self) -> bool {
+        (self.retries, self.submitted) != (earlier.retries, earlier.submitted)
     }
 
     pub fn state(&self) -> ApplicationState {
@@ -93,10 +102,10 @@ impl ApplicationRecord {
         let before = from.counter(&mut self.counts);
         *before = before.saturating_sub(count);
         *to.counter(&mut self.counts) += count;
-        self.first_failure.take_if(|failure| failure.allocation == id);
+        self.first_failure.take_if(|_| self.counts.failed + self.counts.stopped == 0);
         if let Tally::Ended(outcome) = to
             && !outcome.succeeded()
-            && self.first_failure.as_ref().is_none_or(|failure| id < failure.allocation)
+            && self.first_failure.as_ref().is_none_or(|failure| id <= failure.allocation)
         {
             self.first_failure = Some(Failure { allocation: id, outcome: outcome.clone() });
         }
@@ -165,6 +174,9 @@ pub struct ArrayProgress {
     /// When it was last retried: the first run since, and the time.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retried: Option<(RunId, Moment)>,
+    /// What it was to run after has happened, and is not tested again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dependencies_met: bool,
     pub settled: Option<Timestamp>,
 }
 

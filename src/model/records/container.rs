@@ -240,6 +240,12 @@ impl ContainerRecord {
                 (self.in_a_row, self.prepared, self.started, self.ended) = (0, false, None, None);
                 self.phase = Phase::Pending;
             }
+            // Its allocation's requeue would have run it again.
+            (Phase::Finished(outcome), Event::Stop(Stop { cause, then: Then::Finish, .. }))
+                if outcome.reason == Reason::Preempted =>
+            {
+                (outcome.reason, outcome.message) = (cause.reason, cause.message);
+            }
             (Phase::Finished(_), _) => {}
             (_, Event::Ended { outcome, at }) => self.end(outcome, at),
             (_, Event::Stop(stop)) => self.stop(stop, now),
@@ -262,7 +268,10 @@ impl ContainerRecord {
     fn stop(&mut self, stop: Stop, now: Now) {
         if let ContainerPhase::Stopping { stop: earlier, .. } = &mut self.phase {
             earlier.kill_at = earlier.kill_at.min(stop.kill_at);
-            if stop.then > earlier.then {
+            // A preempted process is run again, unless it was also stopped for good.
+            let cancels_requeue =
+                earlier.cause.reason == Reason::Preempted && stop.then == Then::Finish && !self.spec.is_process_less();
+            if stop.then > earlier.then || cancels_requeue {
                 (earlier.cause, earlier.then) = (stop.cause, stop.then);
             }
         } else if self.is_underway() {

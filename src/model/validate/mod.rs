@@ -13,7 +13,7 @@ use std::fmt;
 
 pub use files::{Origin, files};
 pub use json::{decode, explain};
-pub use requests::{allocation, application, container, container_names, replacement, resources};
+pub use requests::{allocation, application, container, container_names, replacement, resources, shared_files};
 
 use super::{Code, Refusal};
 

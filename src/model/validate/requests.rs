@@ -21,6 +21,7 @@ pub fn application(request: &ApplicationRequest) -> Checked {
     require(!request.join || request.name.is_some(), "join", "needs the application's `name`")?;
     tags(&request.tags)?;
     let shared = Taken::default().beside(&request.files)?;
+    shared_files(request.files.len(), request.allocations.len())?;
     let mut total = 0;
     list("allocations", &request.allocations, limits::JOB_ALLOCATIONS, |member| {
         require(member.application.is_none(), "application", "can't be set inside an application")?;
@@ -28,7 +29,17 @@ pub fn application(request: &ApplicationRequest) -> Checked {
         at_most(total, limits::ARRAY_TASKS as usize, "tasks in one application")?;
         any_allocation(member, &shared)
     })?;
-    dependencies::job(&request.allocations)
+    dependencies::job(&request.allocations)?;
+    list("allocations", &request.allocations, limits::JOB_ALLOCATIONS, |member| {
+        let why = "there are none, so it would hold its resources for ever: add one, or make it `reusable`";
+        require(member.reusable || !member.containers.is_empty(), "containers", why)
+    })
+}
+
+/// For an application with this many files, and a request that brings it this many members.
+pub fn shared_files(files: usize, members: usize) -> Checked {
+    let things = format!("copies of the application's files ({files} for each of {members} allocations)");
+    at_most(files.saturating_mul(members), limits::SHARED_FILES, &things).map_err(|invalid| invalid.under("files"))
 }
 
 /// Checks a request that stands alone, outside an [`ApplicationRequest`].

@@ -61,6 +61,24 @@ fn arrays_and_sizes_are_checked() {
 }
 
 #[test]
+fn an_allocation_of_a_job_needs_something_to_end_it() {
+    assert_refused(job(json!([{"reusable": true}, {}])), "allocations[1].containers", "for ever");
+    assert_eq!(lone(json!({})), Ok(()));
+}
+
+#[test]
+fn shared_files_are_limited_by_their_copies() {
+    let files: Vec<_> = (0..limits::FILES).map(|index| json!({"source": format!("/{index}")})).collect();
+    let check = |members| {
+        let request = json!({"files": files, "allocations": vec![json!({"reusable": true}); members]});
+        application(&serde_json::from_value(request).unwrap())
+    };
+    let most = limits::SHARED_FILES / limits::FILES;
+    assert_eq!(check(most), Ok(()));
+    assert_refused(check(most + 1), "files", "too many");
+}
+
+#[test]
 fn names_are_unique_and_generated_ones_give_way() {
     assert_refused(lone(json!({"containers": [{}, {"name": "main"}]})), "containers[1].name", "first has no name");
     assert_refused(job(json!([{"name": "a"}, {"name": "a"}])), "allocations[1].name", "two allocations");
@@ -89,7 +107,7 @@ fn allocations_may_wait_for_parts_of_each_other() {
 #[test]
 fn the_longest_chain_and_cycle_fit_on_the_stack() {
     let count = limits::JOB_ALLOCATIONS;
-    let link = |index: usize| json!({"name": format!("a{index}"), "after": [format!("a{}", (index + 1) % count)]});
+    let link = |index: usize| json!({"name": format!("a{index}"), "reusable": true, "after": [format!("a{}", (index + 1) % count)]});
     let mut chain: Vec<Value> = (0..count).map(link).collect();
     assert_refused(job(json!(chain)), "allocations[0].after[0]", "a20 -> ... -> a0");
     chain[count - 1]["after"] = json!([]);

@@ -207,3 +207,31 @@ fn memory_pressure_sheds_opportunistic_work_only() {
     wharf(&daemon, "run -- true").ok();
     assert!(is_alive(pid(&daemon, &safe)));
 }
+
+#[test]
+fn a_container_that_is_stopped_while_it_yields_is_not_requeued() {
+    let daemon = node(1, "1G").start();
+    let script = "trap 'touch told' TERM; touch up; for i in $(seq 6000); do sleep 0.1; done";
+    let id = submit(&daemon, "--opportunistic --on-preempt requeue --stop-grace 1h", script);
+    until("it is up", || daemon.path("up").exists());
+    sleeper(&daemon, "");
+    until("it is told to yield", || daemon.path("told").exists());
+    daemon.http(&format!("DELETE /v1/allocations/{id}/containers/main?grace=0s"), "").is(200);
+    ends_as(&daemon, &id, Reason::Stopped);
+}
+
+#[test]
+fn a_container_that_will_be_requeued_has_not_ended() {
+    let daemon = node(1, "1G").start();
+    let script = "until test -e go; do sleep 0.05; done";
+    let id = submit(&daemon, "--opportunistic --on-preempt requeue", script);
+    pid(&daemon, &id);
+    let main = format!("{id}/main");
+    let (dependant, mut wait) = (submit(&daemon, &format!("--after {main}"), "true"), daemon.spawn(["wait", &main]));
+    let needy = sleeper(&daemon, "");
+    reaches(&daemon, &id, State::Queued);
+    daemon.write("go", "");
+    stop(&daemon, &needy);
+    wait.finish().ok();
+    ends_as(&daemon, &dependant, Reason::Exited);
+}
