@@ -139,18 +139,10 @@ impl Dirs {
     }
 
     pub fn open_log(&self, id: ContainerId, name: &OsStr) -> io::Result<File> {
-        self.open(&self.logs, &log_path(id), name)
-    }
-
-    /// Opens a file that a map task left for the shuffle.
-    pub(super) fn open_map_output(&self, user: &str, id: ApplicationId, map: &str, name: &str) -> io::Result<File> {
-        self.open(&self.local, &application_path(user, id).join("output").join(map), name.as_ref())
-    }
-
-    fn open(&self, roots: &[PathBuf], parent: &Path, name: &OsStr) -> io::Result<File> {
+        let parent = &log_path(id);
         as_user(&self.run_as, || {
             let mut failure = io::Error::from(ErrorKind::NotFound);
-            for root in roots {
+            for root in &self.logs {
                 match logs::Directory::beneath(root, parent).and_then(|parent| parent.open(name)) {
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
                     Err(error) => failure = error,
@@ -159,6 +151,12 @@ impl Dirs {
             }
             Err(failure)
         })
+    }
+
+    /// Where an application's map tasks leave their directories, on each disk that has any.
+    pub(super) fn map_outputs(&self, user: &str, id: ApplicationId) -> Vec<logs::Directory> {
+        let path = application_path(user, id).join("output");
+        self.local.iter().filter_map(|root| logs::Directory::beneath(root, &path).ok()).collect()
     }
 
     /// Visits `path` on each disk where it is a directory that the workload can read.

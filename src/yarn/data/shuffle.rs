@@ -3,7 +3,6 @@
 //! It answers on the socket itself, and not through actix-web, so that the kernel can send the files.
 
 use std::{
-    fs::File,
     io::{self, ErrorKind, Read, Write},
     net::TcpStream,
     sync::Arc,
@@ -23,7 +22,11 @@ use subtle::ConstantTimeEq;
 use tokio::{io::AsyncReadExt, net::TcpListener, sync::Semaphore, time};
 
 use super::{Application, Shared, blocking, settings::SHUFFLE_SERVICE, writable};
-use crate::yarn::{proto::BytesEntry, tokens::Algorithm};
+use crate::{
+    logs::Directory,
+    platform::rights::as_user,
+    yarn::{proto::BytesEntry, tokens::Algorithm},
+};
 
 /// Both sides send these.
 const PROTOCOL: [(&str, &str); 2] = [("name", "mapreduce"), ("version", "1.0.0")];
@@ -34,6 +37,8 @@ const MOST_UNHEARD: usize = 512;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// As long as a reducer waits for us.
 const STALL_TIMEOUT: Duration = Duration::from_secs(180);
+const DATA: &str = "file.out";
+const INDEX: &str = "file.out.index";
 const INDEX_ENTRY_BYTES: usize = 24;
 /// Enough for a million reducers.
 const MOST_INDEX_BYTES: u64 = 32 << 20;
@@ -108,7 +113,7 @@ impl Service {
             Err(refusal) => refuse(&socket, &refusal),
             Ok((fetch, _turn)) => {
                 let shared = Arc::clone(&self.shared);
-                blocking(move || fetch.send(&shared, &socket)).await
+                blocking(move || as_user(&shared.dirs.run_as, || fetch.send(&shared, &socket))).await
             }
         }
     }
@@ -158,11 +163,12 @@ impl Fetch {
         socket.set_write_timeout(Some(STALL_TIMEOUT))?;
         // Headers leave with the data that follows them, and closing sends the rest.
         setsockopt(socket, sockopt::TcpCork, &true)?;
-        let open =
-            |map: &str, name| shared.dirs.open_map_output(&self.application.user, self.application.id, map, name);
+        let disks = shared.dirs.map_outputs(&self.application.user, self.application.id);
+        let find =
+            |map: &str| disks.iter().find_map(|disk| disk.child(map).ok()).ok_or(io::Error::from(ErrorKind::NotFound));
         let mut partitions = Vec::new();
         for map in &self.maps {
-            match open(map, "file.out.index").and_then(|index| self.locate(map, &index, &open(map, "file.out")?)) {
+            match find(map).and_then(|output| self.locate(map, &output)) {
                 Ok(partition) => partitions.push(partition),
                 Err(error) => {
                     tracing::warn!(application = %self.application.id, map, %error, "can't serve a map's output");
@@ -176,7 +182,7 @@ impl Fetch {
         socket.write_all(head(StatusCode::OK, length, &format!("ReplyHash: {}", self.proof)).as_bytes())?;
         for Partition { map, header, offset, length } in partitions {
             socket.write_all(&header)?;
-            let (data, mut position, end) = (open(map, "file.out")?, offset as i64, (offset + length) as i64);
+            let (data, mut position, end) = (find(map)?.open(DATA)?, offset as i64, (offset + length) as i64);
             while position < end {
                 let count = (end - position) as usize;
                 match sendfile(socket, &data, Some(&mut position), count) {
@@ -190,9 +196,9 @@ impl Fetch {
     }
 
     /// An index has three numbers per partition, and ends with their checksum.
-    fn locate<'a>(&self, map: &'a str, index: &File, data: &File) -> io::Result<Partition<'a>> {
+    fn locate<'a>(&self, map: &'a str, output: &Directory) -> io::Result<Partition<'a>> {
         let mut bytes = Vec::new();
-        index.take(MOST_INDEX_BYTES).read_to_end(&mut bytes)?;
+        output.open(INDEX)?.take(MOST_INDEX_BYTES).read_to_end(&mut bytes)?;
         let sound =
             |(entries, sum): &(&[u8], &[u8; 8])| u64::from(crc32fast::hash(entries)) == u64::from_be_bytes(**sum);
         let (entries, _) =
@@ -200,7 +206,7 @@ impl Fetch {
         let entry = entries.as_chunks::<INDEX_ENTRY_BYTES>().0.get(self.reduce as usize);
         let numbers = entry.ok_or_else(|| io::Error::other("it has no such partition"))?.as_chunks().0;
         let [offset, uncompressed, length] = [0, 1, 2].map(|position| u64::from_be_bytes(numbers[position]));
-        if offset.saturating_add(length) > data.metadata()?.len() {
+        if offset.saturating_add(length) > output.stat(DATA)?.st_size.unsigned_abs() {
             return Err(io::Error::other("it is shorter than its index says"));
         }
         let mut header = Vec::new();
