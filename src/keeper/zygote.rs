@@ -60,6 +60,8 @@ impl Zygote {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .stderr(Stdio::null());
+        // Without malloc's caches, a keeper's few live blocks pack into fewer pages.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0");
         Ok(Self { child: command.spawn()?, program, rlimits, socket })
     }
 }

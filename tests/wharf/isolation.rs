@@ -103,8 +103,8 @@ fn a_stop_keeps_the_exit_code_of_a_command_that_traps_it() {
 #[test]
 fn a_hundred_commands_over_their_limit_all_say_oom() {
     on_each(|daemon| {
-        // Polling acts late, so it is not given enough at once to exhaust the machine.
-        let array = if daemon.node().isolation == Isolation::Polling { "1-100%10" } else { "1-100" };
+        // Polling acts late, and could let a hundred exhaust the machine. An emulated one stalls under as many.
+        let array = if daemon.node().isolation == Isolation::Polling || in_guest() { "1-100%10" } else { "1-100" };
         let application = daemon
             .wharf(["submit", "--array", array, "--cpu", "0.01", "--mem", "32M", "--", "sh", "-c", &hog(200)])
             .line();

@@ -23,6 +23,9 @@ use crate::{
 /// The wait before the first look at a new tree, where limits are polled.
 const FIRST_LOOK: Duration = Duration::from_millis(10);
 
+/// Long enough that a keeper busy with short runs keeps its pages.
+const TRIM_AFTER: Duration = Duration::from_secs(1);
+
 pub(super) fn failure(message: String) -> Outcome {
     Outcome::without_status(Reason::FailedToStart, message)
 }
@@ -62,6 +65,7 @@ impl Keeper<'_> {
             });
         client.as_ref().inspect(|client| client.say_started());
         let now = clock::now();
+        self.trim_at = Some(now.moment + TRIM_AFTER);
         match launched {
             Ok((tree, streams)) => {
                 self.police_at = self.charter.site.cgroups().is_none().then_some(now.moment + FIRST_LOOK);

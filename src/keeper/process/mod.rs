@@ -65,6 +65,8 @@ struct Keeper<'a> {
     /// The last run ended at once, so the next one is likely to.
     last_was_brief: bool,
     police_at: Option<Moment>,
+    /// When to give back the memory that the last start used.
+    trim_at: Option<Moment>,
 }
 
 /// The allocation that the keeper holds.
@@ -134,6 +136,7 @@ impl<'a> Keeper<'a> {
             told: BTreeMap::new(),
             last_was_brief: false,
             police_at: None,
+            trim_at: None,
         })
     }
 
@@ -158,6 +161,9 @@ impl<'a> Keeper<'a> {
             self.farewells.retain(|farewell| !farewell.say_if(!linked || farewell.due <= now));
             if !linked && !self.is_needed() {
                 return;
+            }
+            if self.trim_at.take_if(|due| *due <= now).is_some() {
+                helper::trim_heap();
             }
             self.wait(now).into_iter().for_each(|source| self.attend(source));
         }
@@ -193,7 +199,7 @@ impl<'a> Keeper<'a> {
         let timers =
             self.runs.iter().filter_map(Run::next_timer).chain(self.probes.iter().filter_map(Probe::next_timer));
         let timers = timers.chain(self.farewells.iter().map(|farewell| farewell.due));
-        let next = timers.chain(self.police_at).chain(self.link.next_timer()).min();
+        let next = timers.chain(self.police_at).chain(self.trim_at).chain(self.link.next_timer()).min();
         let timeout = next.map_or(PollTimeout::NONE, |next| {
             PollTimeout::try_from(next.since(now).as_micros().div_ceil(1_000)).unwrap_or(PollTimeout::MAX)
         });
@@ -233,7 +239,7 @@ impl<'a> Keeper<'a> {
     fn check_on_daemon(&mut self, now: Moment) {
         if let Some(verdict) = self.link.check(now, self.is_needed()) {
             self.journal.tidy();
-            helper::trim_heap();
+            self.trim_at = Some(now);
             if let Verdict::Absent(grace) = verdict {
                 let message = format!("no daemon answered for {}, the leak grace", Span(grace));
                 self.stop_all(Cause::new(Reason::Leaked, message), None);
