@@ -6,7 +6,7 @@ use std::{
     io,
     os::{
         fd::{AsFd, AsRawFd},
-        unix::ffi::OsStrExt,
+        unix::{ffi::OsStrExt, fs::OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -65,6 +65,22 @@ impl Home {
 
     pub fn journal(&self, keeper: KeeperId) -> PathBuf {
         self.journals().join(keeper.to_string())
+    }
+
+    /// A file whose length counts the daemons that have started here. It takes no room, so a full disk can't stop the count.
+    fn epoch_file(&self) -> PathBuf {
+        self.state_dir.join("keeper.epoch")
+    }
+
+    /// Voids the starts that earlier daemons sent and that are in no journal yet. Gives the new epoch.
+    pub fn begin_epoch(&self) -> io::Result<u64> {
+        let file = File::options().append(true).create(true).mode(0o600).open(self.epoch_file())?;
+        let epoch = file.metadata()?.len() + 1;
+        file.set_len(epoch).map(|()| epoch)
+    }
+
+    pub fn is_past(&self, epoch: u64) -> bool {
+        self.epoch_file().metadata().is_ok_and(|file| file.len() > epoch)
     }
 
     /// Gives `act` a path to the keepers' socket that fits a socket address, however long the real one is.

@@ -102,6 +102,8 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub struct Request {
+    /// That of the daemon which sent it.
+    pub epoch: u64,
     pub allocation: AllocationId,
     pub run: RunId,
     pub limits: Limits,

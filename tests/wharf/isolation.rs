@@ -143,13 +143,16 @@ fn file_cache_kills_nothing_and_is_shown_apart() {
         let directory = on_disk();
         let file = directory.path().join("big").display().to_string();
         let script = format!(
-            "dd if=/dev/zero of={file} bs=1M count=1024 && cat {file} >/dev/null && echo $$ >read && exec sleep 999"
+            "for part in 0 1 2 3; do dd if=/dev/zero of={file} bs=1M count=256 seek=$((part * 256)) || exit; echo >>steps; done
+             for part in 0 1 2 3; do dd if={file} of=/dev/null bs=1M count=256 skip=$((part * 256)) || exit; echo >>steps; done; exec sleep 999"
         );
         let id = submit(daemon, &["--mem", "256M"], &script);
-        until("it has read its file", || {
-            assert_eq!(container(daemon, &id).outcome, None);
-            !daemon.read("read").is_empty()
-        });
+        for step in 1..=8 {
+            until("it has written or read a part", || {
+                assert_eq!(container(daemon, &id).outcome, None);
+                daemon.read("steps").len() >= step
+            });
+        }
         // Without cgroups, cache is nobody's.
         let least_cache = if daemon.node().isolation == Isolation::Polling { 0 } else { 64 << 20 };
         let usage = || daemon.allocation(id.split_once('/').unwrap().0).usage;

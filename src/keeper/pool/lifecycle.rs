@@ -51,6 +51,7 @@ impl Keepers {
         let journals = home.journals();
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&journals);
         made.map_err(KeeperError::io(format!("create {}", journals.display())))?;
+        let epoch = home.begin_epoch().map_err(KeeperError::io("count this start"))?;
         let found = survey(settings, &home, search)?;
         let listener = listen(&home).map_err(KeeperError::io("listen for keepers"))?;
         let random = getrandom::u64().map_err(|error| io::Error::other(error.to_string()));
@@ -68,6 +69,7 @@ impl Keepers {
         };
         let pool = Rc::new(Pool {
             charter,
+            epoch,
             site: Arc::new(choice.site.clone()),
             choice,
             owner,

@@ -39,6 +39,7 @@ pub struct Keepers(Rc<Pool>);
 struct Pool {
     /// For new keepers, each with an id of its own.
     charter: Charter,
+    epoch: u64,
     choice: Choice,
     site: Arc<Site>,
     owner: Rc<dyn Owner>,
@@ -97,6 +98,7 @@ impl Keepers {
             table.keeper(id).outbox.enclose(attachment.streams.into_iter().chain([attachment.connection]));
         }
         let request = Request {
+            epoch: self.0.epoch,
             allocation,
             run,
             limits: start.limits,

@@ -38,9 +38,11 @@ impl Keeper<'_> {
         }
         let recorded =
             self.journal.begin(allocation, run, self.programs.environment(), allocation_record, container_record);
-        // A later daemon reads the journal only after this link has closed. So if it is still open,
-        // that daemon will see the entry; and if not, it may already have started the run elsewhere.
-        if !self.link.is_open() {
+        // A later daemon begins its epoch before it reads the journal. So until then it is sure to see the entry,
+        // and from then on it may have started the run elsewhere. The link alone would not do, since a fork of
+        // the last daemon may hold it open; nor the epoch, since its file may have been deleted.
+        if !self.link.is_open() || self.charter.home.is_past(request.epoch) {
+            self.withdrew = true;
             return self.journal.append(&Entry::Dropped(vec![run]));
         }
         self.told.insert(run, (allocation, RunStatus::Starting));

@@ -64,6 +64,8 @@ struct Keeper<'a> {
     told: BTreeMap<RunId, (AllocationId, RunStatus)>,
     /// The last run ended at once, so the next one is likely to.
     last_was_brief: bool,
+    /// A daemon may have read of a start that never happened, and needs the journal to learn so.
+    withdrew: bool,
     police_at: Option<Moment>,
     /// When to give back the memory that the last start used.
     trim_at: Option<Moment>,
@@ -135,6 +137,7 @@ impl<'a> Keeper<'a> {
             farewells: Vec::new(),
             told: BTreeMap::new(),
             last_was_brief: false,
+            withdrew: false,
             police_at: None,
             trim_at: None,
         })
@@ -178,7 +181,7 @@ impl<'a> Keeper<'a> {
         self.release();
         self.cell.remove();
         self.charter.site.cgroups().inspect(|cgroups| cgroups.remove_root());
-        if self.told.is_empty() { self.journal.remove() } else { self.journal.tidy() }
+        if self.told.is_empty() && !self.withdrew { self.journal.remove() } else { self.journal.tidy() }
     }
 
     /// Orders come last, since they add to and remove from what the other sources index.

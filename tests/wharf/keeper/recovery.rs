@@ -50,10 +50,29 @@ fn a_start_that_races_the_daemons_death_happens_exactly_once() {
             {
                 rig.script_with(allocation, &script, |start| start.run = run);
             }
-            assert!(rig.outcome(run).succeeded());
+            assert_eq!(rig.outcome(run), Outcome::exited(0));
         }
         assert_eq!(rig.read("ran"), (0..30).map(|number| format!("{number}\n")).collect::<String>());
     });
+}
+
+#[test]
+fn a_start_is_void_once_the_next_daemon_is_up_even_if_its_link_is_still_open() {
+    let mut rig = Rig::new(back_ends()[0]);
+    let (service, marker) = (rig.script(1, "exec sleep 999"), rig.path("ran"));
+    let (pid, keeper) = (rig.running(service), rig.keeper_of(service));
+    send_signal(keeper, Signal::SIGSTOP);
+    until("the keeper is stopped", || fs::read_to_string(format!("/proc/{keeper}/stat")).unwrap().contains(") T "));
+    let late = rig.script(1, "touch ran");
+    rig.stop(service, Duration::ZERO);
+    let links = rig.crash_leaving_links();
+    rig.open(false);
+    assert_eq!(rig.pool(|pool| pool.status(late)), None);
+    send_signal(keeper, Signal::SIGCONT);
+    until("the keeper has read both orders", || !is_alive(pid));
+    drop(links);
+    rig.outcome(service);
+    assert!(!marker.exists() && rig.pool(|pool| pool.status(late)).is_none());
 }
 
 #[test]
@@ -169,7 +188,9 @@ fn a_keeper_that_cannot_keep_a_journal_starts_nothing() {
     let outcome = [2, 3].map(|allocation| rig.script(allocation, "true")).map(|run| rig.outcome(run))[1].clone();
     assert!(outcome.reason == Reason::FailedToStart && outcome.message.contains("keepers"), "{outcome:?}");
     fs::rename(rig.path("aside"), &journals).unwrap();
-    assert!(rig.outcome(rig.script(4, "true")).succeeded());
+    // And the first of these may get the warm keeper, if that was being made just then.
+    let outcomes = [4, 5].map(|allocation| rig.outcome(rig.script(allocation, "true")));
+    assert_eq!(outcomes[1], Outcome::exited(0));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::{
     path::PathBuf,
     rc::Rc,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tempfile::TempDir;
@@ -76,6 +76,11 @@ impl Rig {
         self.life = None;
     }
 
+    /// A crash after which the links stay open for as long as the result lives, as a fork would keep them.
+    pub fn crash_leaving_links(&mut self) -> impl Sized + use<> {
+        self.life.take()
+    }
+
     pub fn close(&mut self) {
         self.wait(async |pool| pool.close().await);
         self.crash();
@@ -83,7 +88,9 @@ impl Rig {
 
     pub fn wait<T>(&self, act: impl AsyncFnOnce(&Keepers) -> T) -> T {
         let Life { pool, tasks, runtime } = self.life.as_ref().expect("the pool is open");
-        tasks.block_on(runtime, async { tokio::time::timeout(PATIENCE, act(pool)).await }).expect("it ends in time")
+        tasks
+            .block_on(runtime, async { tokio::time::timeout(PATIENCE * 3 / 2, act(pool)).await })
+            .expect("it ends in time")
     }
 
     /// Calls the pool, and lets none of its tasks run.
@@ -94,11 +101,12 @@ impl Rig {
     }
 
     pub fn until<C: Condition>(&self, what: &str, mut condition: impl FnMut(&Keepers) -> C) -> C::Value {
-        eprintln!("waiting until {what}");
+        let began = Instant::now();
         self.wait(async |pool| {
             loop {
                 match condition(pool).value() {
                     Some(value) => return value,
+                    None if began.elapsed() > PATIENCE => panic!("gave up waiting until {what}"),
                     None => tokio::time::sleep(Duration::from_millis(3)).await,
                 }
             }
