@@ -16,6 +16,7 @@ fi
 busybox=$(find "$tools" -type f -path '*/bin/busybox')
 
 # boot ROOT KERNEL_ARGUMENTS [QEMU_ARGUMENTS...] runs that directory from memory, and fails unless it says it passed.
+# With `norandmaps`, QEMU need not translate a program again each time that it is started.
 boot() {
     (cd "$1" && find . | "$busybox" cpio -o -H newc -R 0:0 >"$guest/initrd" 2>/dev/null)
     LD_LIBRARY_PATH=$tools/usr/lib/x86_64-linux-gnu:$tools/lib/x86_64-linux-gnu \
@@ -23,6 +24,6 @@ boot() {
         timeout 1800 "$tools/usr/bin/qemu-system-x86_64" -L "$tools/usr/share/qemu" -L "$tools/usr/share/seabios" \
         -accel tcg -cpu max -smp 2 -m 4096 -nodefaults -nic none -display none -serial stdio -no-reboot \
         -kernel "$tools"/boot/vmlinuz-* -initrd "$guest/initrd" \
-        -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off $2" "${@:3}" </dev/null | tee "$guest/log"
+        -append "console=ttyS0 loglevel=1 panic=-1 mitigations=off norandmaps $2" "${@:3}" </dev/null | tee "$guest/log"
     grep -q '^guest: passed' "$guest/log"
 }

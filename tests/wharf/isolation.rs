@@ -143,11 +143,11 @@ fn file_cache_kills_nothing_and_is_shown_apart() {
         let directory = on_disk();
         let file = directory.path().join("big").display().to_string();
         let script = format!(
-            "for part in 0 1 2 3; do dd if=/dev/zero of={file} bs=1M count=256 seek=$((part * 256)) || exit; echo >>steps; done
-             for part in 0 1 2 3; do dd if={file} of=/dev/null bs=1M count=256 skip=$((part * 256)) || exit; echo >>steps; done; exec sleep 999"
+            "for part in {{0..15}}; do dd if=/dev/zero of={file} bs=1M count=64 seek=$((part * 64)) || exit; echo >>steps; done
+             for part in {{0..15}}; do dd if={file} of=/dev/null bs=1M count=64 skip=$((part * 64)) || exit; echo >>steps; done; exec sleep 999"
         );
         let id = submit(daemon, &["--mem", "256M"], &script);
-        for step in 1..=8 {
+        for step in 1..=32 {
             until("it has written or read a part", || {
                 assert_eq!(container(daemon, &id).outcome, None);
                 daemon.read("steps").len() >= step
