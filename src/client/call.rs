@@ -30,6 +30,7 @@ pub struct Call<'a> {
     body: Option<(&'static str, Vec<u8>)>,
     key: Option<String>,
     repeatable: bool,
+    waits: bool,
     timeout: Option<Duration>,
 }
 
@@ -37,7 +38,16 @@ impl Client {
     /// Begins a request for a path such as `/v1/node`.
     pub fn call(&self, method: Method, path: impl Into<String>) -> Call<'_> {
         let repeatable = method != Method::POST;
-        Call { client: self, method, path: path.into(), body: None, key: None, repeatable, timeout: Some(self.timeout) }
+        Call {
+            client: self,
+            method,
+            path: path.into(),
+            body: None,
+            key: None,
+            repeatable,
+            waits: false,
+            timeout: Some(self.timeout),
+        }
     }
 }
 
@@ -54,7 +64,7 @@ impl Call<'_> {
 
     /// Holds the answer back until `until` is reached, or for `timeout` at most.
     pub fn wait(mut self, until: Until, timeout: Duration) -> Self {
-        self.timeout = self.timeout.map(|own| own.saturating_add(timeout));
+        (self.timeout, self.waits) = (self.timeout.map(|own| own.saturating_add(timeout)), true);
         let whole_millis = Span(timeout - Duration::from_nanos(u64::from(timeout.subsec_nanos() % 1_000_000)));
         self.query(&[("wait", until.to_string()), ("timeout", whole_millis.to_string())])
     }
@@ -102,7 +112,13 @@ impl Call<'_> {
             match attempt() {
                 Ok(answer) => return Ok(answer),
                 Err(error @ Error::Interrupted { .. }) if !self.repeatable => return Err(error),
-                Err(error) => outage.pause(self.client, error)?,
+                Err(error) => {
+                    // A daemon that held the wait was up, so however many restarts it spans, each is an outage of its own.
+                    if self.waits && matches!(error, Error::Interrupted { .. }) {
+                        outage = Outage::default();
+                    }
+                    outage.pause(self.client, error)?;
+                }
             }
         }
     }

@@ -24,7 +24,7 @@ fn has_reached(entry: &Entry, until: Until) -> bool {
     let releasing = matches!(entry.allocation.phase, AllocationPhase::Releasing(_));
     match until {
         Until::Active => entry.allocation.is_granted(),
-        Until::Ready => releasing || entry.is_ready(),
+        Until::Ready => releasing || (entry.may_launch() && entry.unfinished().all(|container| container.is_ready())),
         Until::Releasing => releasing,
         Until::Finished => false,
     }

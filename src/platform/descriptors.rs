@@ -1,8 +1,10 @@
-//! Passing open descriptors over Unix sockets.
+//! Open descriptors: passing them over Unix sockets, and reaching those of a library.
 
 use std::{
+    fs,
     io::{self, IoSlice, IoSliceMut},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
+    path::Path,
 };
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
@@ -16,6 +18,20 @@ pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::
     let rights = [ControlMessage::ScmRights(&raw)];
     let control = if raw.is_empty() { &[][..] } else { &rights };
     Ok(sendmsg::<()>(socket.as_fd().as_raw_fd(), &[IoSlice::new(bytes)], control, MsgFlags::MSG_NOSIGNAL, None)?)
+}
+
+/// Drops the `flock` that this process holds on a file through a descriptor that it can't reach.
+pub fn unlock(path: &Path) -> io::Result<()> {
+    let path = path.canonicalize()?;
+    for entry in
+        fs::read_dir("/proc/self/fd")?.flatten().filter(|entry| entry.path().read_link().is_ok_and(|to| to == path))
+    {
+        if let Some(raw) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            // SAFETY: it takes only numbers, and leaves the descriptor open.
+            unsafe { libc::flock(raw, libc::LOCK_UN) };
+        }
+    }
+    Ok(())
 }
 
 /// Reads into `buffer`, and appends any descriptors that came, set to close on exec.

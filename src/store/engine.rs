@@ -3,14 +3,19 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind},
-    ops::{ControlFlow, RangeBounds},
+    ops::{Bound, ControlFlow, RangeBounds},
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
     time::{Duration, SystemTime},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
-use super::{Change, StoreError, Value, files, tally::Tally};
+use super::{
+    Change, StoreError, Value, files,
+    recent::{Log, Overlay},
+    tally::Tally,
+};
 
 const TALLY_KEY: &[u8] = b"";
 /// sled's unit of space, which it also holds in memory while writing it. Part of the format.
@@ -27,6 +32,12 @@ pub struct Engine {
     /// sled's main file, which its flush writes out but does not make safe from a power cut.
     log: File,
     blobs: Mutex<Blobs>,
+    directory: PathBuf,
+    /// Opened by [`Self::catch_up`]. Without it, every commit goes straight into sled.
+    recent: Mutex<Option<Log>>,
+    overlay: RwLock<Overlay>,
+    /// sled has failed in the middle of a write.
+    wedged: AtomicBool,
 }
 
 impl Engine {
@@ -41,7 +52,22 @@ impl Engine {
         let config = sled::Config::new().path(directory).segment_size(SEGMENT_BYTES).cache_capacity(CACHE_BYTES);
         let db = config.flush_every_ms(None).open()?;
         let blobs = Blobs { directory: directory.join("blobs"), synced: None, settled: None };
-        Ok(Self { db, log: File::open(directory.join("db"))?, blobs: Mutex::new(blobs) })
+        let (log, blobs, (recent, overlay, wedged)) =
+            (File::open(directory.join("db"))?, Mutex::new(blobs), Default::default());
+        Ok(Self { db, log, blobs, directory: directory.into(), recent, overlay, wedged })
+    }
+
+    pub fn open_whole(directory: &Path) -> Result<Self, StoreError> {
+        let engine = Self::open(directory)?;
+        engine.catch_up().map(|()| engine)
+    }
+
+    /// Takes in the commits that are in the log ahead of sled. It writes nothing to sled.
+    pub fn catch_up(&self) -> Result<(), StoreError> {
+        let tally = self.sleds_tally()?;
+        let (log, overlay) = Log::open(&self.directory, tally.commits, tally.next_id)?;
+        (*self.recent.lock(), *self.overlay.write()) = (Some(log), overlay);
+        Ok(())
     }
 
     /// Makes an empty store that has seen this many commits.
@@ -55,41 +81,68 @@ impl Engine {
         Ok(engine)
     }
 
-    pub fn tally(&self) -> Result<Tally, StoreError> {
+    fn sleds_tally(&self) -> Result<Tally, StoreError> {
         let tally = self.db.get(TALLY_KEY)?.map(|bytes| Tally::decode(&bytes)).transpose()?.flatten();
         tally.ok_or_else(|| StoreError::Damaged("its tally of records is gone".into()))
     }
 
-    pub fn commit(&self, changes: &[Change], next_id: u64) -> Result<Tally, StoreError> {
-        let mut tally = self.tally()?;
-        tally.commits += 1;
-        tally.next_id = tally.next_id.max(next_id);
-        let mut batch = sled::Batch::default();
+    /// What it holds, the log included.
+    pub fn tally(&self) -> Result<Tally, StoreError> {
+        self.tally_after(self.recent.lock().as_ref(), &self.overlay.read())
+    }
+
+    fn tally_after(&self, log: Option<&Log>, changes: &Overlay) -> Result<Tally, StoreError> {
+        let mut tally = self.sleds_tally()?;
+        if let Some(log) = log {
+            (tally.commits, tally.next_id) = (log.commits, log.next_id);
+        }
         for (key, value) in changes {
-            if let Some(old) = self.db.get(key)? {
-                tally.contents.remove(key, &old);
-            }
+            self.db.get(key)?.inspect(|old| tally.contents.remove(key, old));
+            value.as_ref().inspect(|value| tally.contents.add(key, value));
+        }
+        Ok(tally)
+    }
+
+    /// Answers with the commit's number and the next id.
+    pub fn commit(&self, changes: &[Change], next_id: u64) -> Result<(u64, u64), StoreError> {
+        let mut recent = self.recent.lock();
+        let new = changes.iter().map(|(key, value)| (key.clone(), value.as_deref().map(Value::from)));
+        if let Some(log) = recent.as_mut()
+            && log.append(changes, next_id.max(log.next_id))?
+        {
+            self.overlay.write().extend(new);
+            return Ok((log.commits, log.next_id));
+        }
+        let mut all = self.overlay.read().clone();
+        all.extend(new);
+        let before = self.tally_after(recent.as_ref(), &all)?;
+        let tally = Tally { commits: before.commits + 1, next_id: before.next_id.max(next_id), ..before };
+        let mut batch = sled::Batch::default();
+        for (key, value) in all {
             match value {
-                Some(value) => {
-                    tally.contents.add(key, value);
-                    batch.insert(&key[..], &value[..]);
-                }
-                None => batch.remove(&key[..]),
+                Some(value) => batch.insert(key, value),
+                None if self.db.contains_key(&key)? => batch.remove(key),
+                None => {}
             }
         }
         self.write(batch, tally)?;
-        Ok(tally)
+        self.overlay.write().clear();
+        recent.iter_mut().for_each(|log| log.begin_again(tally.commits, tally.next_id));
+        Ok((tally.commits, tally.next_id))
     }
 
     fn write(&self, mut batch: sled::Batch, tally: Tally) -> Result<(), StoreError> {
         batch.insert(TALLY_KEY, tally.encode());
-        self.db.apply_batch(batch)?;
+        self.db.apply_batch(batch).inspect_err(|_| self.wedged.store(true, Ordering::Relaxed))?;
         self.blobs.lock().sync()?;
         self.db.flush()?;
         Ok(self.log.sync_data()?)
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Value>, StoreError> {
+        if let Some(changed) = self.overlay.read().get(key) {
+            return Ok(changed.clone());
+        }
         if key == TALLY_KEY { Ok(None) } else { Ok(self.db.get(key)?) }
     }
 
@@ -99,17 +152,49 @@ impl Engine {
         backward: bool,
         mut each: impl FnMut(&[u8], &[u8]) -> ControlFlow<()>,
     ) -> Result<(), StoreError> {
+        let bounds = (range.start_bound().map(K::as_ref), range.end_bound().map(K::as_ref));
+        // In the reverse of the order of the scan, so that the next one is the last.
+        let mut changed: Vec<_> = {
+            let overlay = self.overlay.read();
+            let from_start = overlay.range::<[u8], _>((bounds.0, Bound::Unbounded));
+            let within = from_start.take_while(|(key, _)| RangeBounds::<[u8]>::contains(&bounds, &key[..]));
+            within.map(|(key, value)| (key.clone(), value.clone())).collect()
+        };
+        if !backward {
+            changed.reverse();
+        }
         let mut records = self.db.range(range);
-        while let Some(record) = if backward { records.next_back() } else { records.next() } {
-            let (key, value) = record?;
+        loop {
+            let stored = if backward { records.next_back() } else { records.next() }.transpose()?;
+            let comes_first = |key: &[u8]| {
+                stored.as_ref().is_none_or(|(next, _)| if backward { key >= &next[..] } else { key <= &next[..] })
+            };
+            let mut replaced = false;
+            while let Some((key, value)) = changed.pop_if(|(key, _)| comes_first(key)) {
+                replaced = stored.as_ref().is_some_and(|(next, _)| *next == key);
+                if value.is_some_and(|value| each(&key, &value).is_break()) {
+                    return Ok(());
+                }
+            }
+            let Some((key, value)) = stored else { return Ok(()) };
             // Each of the 256 shards of sled's cache evicts only on every 64th use, and a scan uses a page once.
             // Without this look-up, a long scan would leave the whole store in memory.
             self.db.contains_key(&key)?;
-            if key != TALLY_KEY && each(&key, &value).is_break() {
-                break;
+            if !replaced && key != TALLY_KEY && each(&key, &value).is_break() {
+                return Ok(());
             }
         }
-        Ok(())
+    }
+}
+
+impl Drop for Engine {
+    /// When sled can't write a large page's file, it never finishes that part of its log, and closing it
+    /// would wait for that for ever. So it is left open, without its lock. It can write nothing more.
+    fn drop(&mut self) {
+        if *self.wedged.get_mut() {
+            std::mem::forget(self.db.clone());
+            _ = crate::platform::descriptors::unlock(&self.directory.join("db"));
+        }
     }
 }
 

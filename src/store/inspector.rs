@@ -133,7 +133,7 @@ fn inspect(store: &Path, salvage: Option<&Path>) -> Result<Finding, Obstacle> {
     let mut claim = None;
     let checked = guarded(|| {
         let engine = if salvage.is_some() { open_somehow(store)? } else { open(store)? };
-        let tally = guarded(|| engine.tally());
+        let tally = guarded(|| engine.catch_up().and_then(|()| engine.tally()));
         claim = tally.as_ref().ok().map(|tally| Claim {
             commits: tally.commits,
             next_id: tally.next_id,

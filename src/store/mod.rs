@@ -5,7 +5,7 @@
 //! the files, a child process checks them against both.
 //!
 //! ```text
-//! store/               sled's files
+//! store/               sled's files, and `recent`, the log of commits that are not in them yet
 //! store.commits        the counter, with the next id
 //! store.reserve        disk space that is given up to open the store on a full disk
 //! store.new/           a store being built, which takes the place of store/ when it is whole
@@ -16,6 +16,7 @@ mod counter;
 mod engine;
 mod files;
 mod inspector;
+mod recent;
 mod recovery;
 mod tally;
 
@@ -136,10 +137,11 @@ impl Store {
         let files = Files::new(dir)?;
         let (recovered, engine) = files.with_reserve(|| {
             let recovered = recovery::recover(&files, inspector)?;
-            Ok((recovered, Engine::open(&files.store)?))
+            Ok((recovered, Engine::open_whole(&files.store)?))
         })?;
-        let next_id = engine.tally()?.next_id.max(recovered.next_id);
-        let counter = Counter::open(&files.counter, engine.tally()?.commits, next_id)?;
+        let tally = engine.tally()?;
+        let next_id = tally.next_id.max(recovered.next_id);
+        let counter = Counter::open(&files.counter, tally.commits, next_id)?;
         files.restore_reserve();
         let writer = Mutex::new(Writer { counter, spoiled: false, damage_reported: recovered.damage.is_some() });
         let store = Self(Arc::new(Shared {
@@ -165,15 +167,15 @@ impl Store {
             return Err(StoreError::Injected);
         }
         // Refusing here, while sled is still sound, keeps reads working on a full disk.
-        let bytes = changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
-        writer.counter.check_room(bytes)?;
+        let bytes: usize = changes.iter().map(|(key, value)| key.len() + value.as_ref().map_or(0, Vec::len)).sum();
+        writer.counter.check_room(recent::LOG_BYTES + bytes)?;
         if writer.spoiled {
             self.reopen(writer.counter.commits())?;
         }
         writer.spoiled = true;
-        let tally = self.read(|engine| engine.commit(changes, next_id.max(writer.counter.next_id())))?;
+        let (commits, next_id) = self.read(|engine| engine.commit(changes, next_id.max(writer.counter.next_id())))?;
         writer.spoiled = false;
-        writer.counter.advance(tally.commits, tally.next_id)?;
+        writer.counter.advance(commits, next_id)?;
         if std::mem::take(&mut writer.damage_reported) {
             recovery::forget_damage(&self.0.files);
         }
@@ -210,7 +212,7 @@ impl Store {
     fn reopen(&self, commits: u64) -> Result<(), StoreError> {
         let mut slot = self.0.engine.write();
         *slot = None;
-        let engine = slot.insert(self.0.files.with_reserve(|| Engine::open(&self.0.files.store))?);
+        let engine = slot.insert(self.0.files.with_reserve(|| Engine::open_whole(&self.0.files.store))?);
         self.0.files.restore_reserve();
         match engine.tally()?.commits {
             found if found < commits => Err(StoreError::Damaged(format!("it holds {found} of {commits} commits"))),

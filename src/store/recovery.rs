@@ -76,8 +76,9 @@ fn salvage(
             Finding::Damaged { claim: latest, .. } => latest.or(claim),
         };
     }
-    let kept = Engine::open(&files.new)?.commit(&[], claim.map_or(0, |claim| claim.next_id))?;
-    Ok((claim, kept))
+    let new = Engine::open(&files.new)?;
+    new.commit(&[], claim.map_or(0, |claim| claim.next_id))?;
+    Ok((claim, new.tally()?))
 }
 
 fn describe_loss(counter: Reading, claim: Option<Claim>, kept: Contents) -> String {

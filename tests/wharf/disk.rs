@@ -38,16 +38,16 @@ fn a_process_starts_before_its_sync_and_is_acknowledged_after_it() {
     let mut client = daemon.spawn(["submit", "--", "touch", "started"]);
     until("it has run", || daemon.path("started").exists());
     assert_eq!(client.stdout(), "", "it was acknowledged before it was on disk");
-    daemon.fault(json!({"fault": "heal"}));
     client.finish().line();
     assert!(began.elapsed().as_secs() >= 5);
+    daemon.fault(json!({"fault": "heal"}));
 }
 
 fn damage(store: &Path, random: &mut fastrand::Rng) -> String {
     let files = fs::read_dir(store).unwrap().flatten().map(|entry| entry.path());
     let mut files: Vec<_> = files.filter(|path| path.is_file() && path.metadata().unwrap().len() > 0).collect();
     files.sort();
-    let path = if random.u8(..4) > 0 { store.join("db") } else { random.choice(files).unwrap() };
+    let path = if random.bool() { store.join("db") } else { random.choice(files).unwrap() };
     let mut bytes = fs::read(&path).unwrap();
     // Most of the file is unused room, where damage would test nothing.
     let used: Vec<usize> = (0..bytes.len()).filter(|at| bytes[*at] != 0).collect();

@@ -174,6 +174,8 @@ impl Batch {
 impl Board {
     /// Returns when a commit is due: at once if someone waits for it, else a little after a change.
     pub async fn commit_is_due(&self) {
+        // Not a timer, which counts in whole milliseconds, and would be woken by every waiter meanwhile.
+        std::thread::sleep(Duration::from_micros(self.pace.load(Ordering::Relaxed)));
         let lazily = async {
             self.signals.changed.notified().await;
             tokio::time::sleep(LAZY).await;
@@ -262,6 +264,10 @@ impl Board {
         while self.durable().await.is_err() {
             _ = self.commits.subscribe().changed().await;
         }
+    }
+
+    pub fn set_pace(&self, rest: Duration) {
+        self.pace.store(rest.as_micros() as u64, Ordering::Relaxed);
     }
 
     /// Has the next commit come at once, without waiting for it.

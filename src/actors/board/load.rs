@@ -59,6 +59,7 @@ impl Board {
             batch: Mutex::default(),
             commits: Default::default(),
             signals,
+            pace: AtomicU64::default(),
             next_id: AtomicU64::new(next_id.max(1)),
             // From the clock as well, so that runs keep rising when the store is lost.
             next_run: AtomicU64::new(clock::wall().0),

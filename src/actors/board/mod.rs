@@ -47,6 +47,8 @@ pub struct Board {
     signals: Arc<Signals>,
     next_id: AtomicU64,
     next_run: AtomicU64,
+    /// Microseconds that the supervisor rests after a commit.
+    pace: AtomicU64,
 }
 
 #[derive(Default)]

@@ -1,4 +1,5 @@
-//! Deciding which queued ids to mark as "may have started". The board's `marks` says why.
+//! While launches flow: which queued ids to mark as "may have started", which the board's `marks`
+//! explains, and how far apart commits can be.
 
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ const QUIET: Duration = Duration::from_millis(100);
 const MOST: u64 = 4_096;
 /// With fewer grants than this in that time, a sync for each costs too little to be worth a mark's doubt.
 const FLOW: u64 = 8;
+
+const LONGEST_PACE: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub struct Marking {
@@ -45,8 +48,11 @@ impl Queue {
         }
         let mut ids: IdSet = self.scheduler.upcoming(wanted as usize).into_iter().map(|(_, ids)| ids).collect();
         if ids.is_empty() {
-            return;
+            return self.launcher.board.set_pace(Duration::ZERO);
         }
+        // Replies that wait for no longer than a third of the queue takes to run share a sync, and leave no slot idle.
+        let pace = QUIET.mul_f64(ids.count() as f64 / 3.0 / marking.recent.max(marking.earlier) as f64);
+        self.launcher.board.set_pace(pace.min(LONGEST_PACE));
         // A short queue that moves fast will be refilled by requests that have no id yet.
         let next = self.launcher.board.next_id();
         ids.insert(next..next + wanted.saturating_sub(ids.count()));
@@ -62,6 +68,7 @@ impl Queue {
             return;
         }
         self.marking = Marking::default();
+        self.launcher.board.set_pace(Duration::ZERO);
         let mut state = self.launcher.board.lock();
         if !state.meta().marks.is_empty() {
             state.set_marks(IdSet::default());
