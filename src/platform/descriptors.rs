@@ -12,6 +12,10 @@ use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, s
 /// The kernel's `SCM_MAX_FD`. With room for that many, none is dropped for want of space.
 const MOST: usize = 253;
 
+/// On the stack, since every message between daemon and keeper needs one.
+#[repr(align(8))]
+struct ControlSpace([u8; nix::sys::socket::cmsg_space::<[RawFd; MOST]>()]);
+
 /// Sends some of `bytes`, and says how many. The descriptors travel with the first.
 pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<usize> {
     let raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
@@ -36,9 +40,10 @@ pub fn unlock(path: &Path) -> io::Result<()> {
 
 /// Reads into `buffer`, and appends any descriptors that came, set to close on exec.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8], descriptors: &mut Vec<OwnedFd>) -> io::Result<usize> {
-    let mut space = nix::cmsg_space!([RawFd; MOST]);
+    let mut space = ControlSpace([0; _]);
     let mut slices = [IoSliceMut::new(buffer)];
-    let message = recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut slices, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let message =
+        recvmsg::<()>(socket.as_fd().as_raw_fd(), &mut slices, Some(&mut space.0), MsgFlags::MSG_CMSG_CLOEXEC)?;
     for control in message.cmsgs()? {
         if let ControlMessageOwned::ScmRights(received) = control {
             // SAFETY: the kernel has just made these descriptors for this process, and nothing else owns them.

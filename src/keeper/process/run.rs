@@ -18,7 +18,7 @@ use crate::{
     keeper::{Launch, Limits, RunStatus, protocol::Fault},
     model::{AllocationId, Cause, Control, Moment, Now, Outcome, Reason, RunId, Size},
     platform::{
-        clock,
+        clock, helper,
         isolation::{Cell, Tree, TreeEnd, TreeState},
         process::{self, Identity},
     },
@@ -194,6 +194,8 @@ impl Keeper<'_> {
                 let (allocation, id) = (run.allocation, run.id);
                 self.last_was_brief = false;
                 self.report(allocation, id, status, Some(identity));
+                // It may run for long, and a thousand keepers' leftovers add up.
+                helper::trim_heap();
             }
         }
         // Dying takes CPU time, and other work may be waiting for the memory. The next start undoes this.
