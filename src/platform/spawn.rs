@@ -71,6 +71,8 @@ pub enum Step {
     Execute,
     /// The file is there, but not the interpreter or loader that it names.
     Interpreter,
+    /// The reaper that was to start it died without saying whether it had.
+    Unknown,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

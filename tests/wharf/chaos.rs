@@ -15,7 +15,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use wharfd::{
     client::Client,
-    model::{Allocation, ApplicationId, Container, ListQuery, Reason, Selection, Step, Timestamp, Until},
+    model::{Allocation, ApplicationId, Container, Isolation, ListQuery, Reason, Selection, Step, Timestamp, Until},
 };
 
 use crate::support::{Daemon, cgroup_roots_of, processes_of, send_signal, until, with_each_back_end, within};
@@ -114,28 +114,27 @@ fn strike(daemon: &Daemon, random: &mut Rng) -> Option<(u32, Timestamp)> {
     None
 }
 
+struct Killed {
+    keepers: Vec<(u32, Timestamp)>,
+    polling: bool,
+}
+
 /// Holds one container against the lines that its command wrote, each the pid of its parent.
-fn judge(
-    promise: &Promise,
-    allocation: &Allocation,
-    container: &Container,
-    parents: &[u32],
-    killed: &[(u32, Timestamp)],
-) {
+fn judge(promise: &Promise, allocation: &Allocation, container: &Container, parents: &[u32], killed: &Killed) {
     let case = format!("{} wrote {parents:?}, and Wharf says {allocation:#?}", promise.key);
     let outcome = container.outcome.as_ref().expect(&case);
     // A keeper killed a moment before may have been given the run before its death was noticed.
     let from = Timestamp(allocation.submitted_at.0 - 2_000_000);
-    let keeper_died = killed.iter().any(|(_, at)| (from..=allocation.ended_at.unwrap()).contains(at));
+    let keeper_died = killed.keepers.iter().any(|(_, at)| (from..=allocation.ended_at.unwrap()).contains(at));
     let attempts = (1 + container.restarts + allocation.requeues) as usize;
     match outcome.reason {
         Reason::Exited => assert!(outcome.exit_code == Some(promise.code) && !parents.is_empty(), "{case}"),
         Reason::Stopped => assert!(promise.stopped, "{case}"),
         Reason::Lost => {
             let own_keeper_died =
-                parents.last().is_some_and(|parent| killed.iter().any(|(keeper, _)| keeper == parent));
-            // One that shares its allocation may have a reaper between it and its keeper.
-            let unseen = parents.len() < attempts || allocation.reusable;
+                parents.last().is_some_and(|parent| killed.keepers.iter().any(|(keeper, _)| keeper == parent));
+            // Polling puts a reaper between a command and its keeper.
+            let unseen = parents.len() < attempts || killed.polling;
             assert!(own_keeper_died || (unseen && keeper_died), "lost for no cause: {case}");
         }
         _ => panic!("{case}"),
@@ -172,7 +171,9 @@ fn every_acknowledged_command_runs_exactly_once_whatever_is_killed() {
                     killed.extend(strike(&daemon, &mut random));
                 }
                 if random.bool() {
-                    daemon.fault(json!({"fault": "crash", "step": random.choice(Step::ALL)}));
+                    // It may strike before it is answered.
+                    let crash = parse(json!({"fault": "crash", "step": random.choice(Step::ALL)}));
+                    _ = client.clone().with_patience(Duration::ZERO).inject(&crash);
                     within(Duration::from_millis(200), || !daemon.is_running());
                 }
                 daemon.kill();
@@ -184,6 +185,7 @@ fn every_acknowledged_command_runs_exactly_once_whatever_is_killed() {
         });
 
         promises.iter().for_each(|promise| _ = client.application(promise.application).wait(Until::Finished).unwrap());
+        let killed = Killed { keepers: killed, polling: isolation == Isolation::Polling };
         let mut lines: HashMap<String, Vec<u32>> = HashMap::new();
         for (key, parent) in daemon.read("ledger").lines().filter_map(|line| line.split_once(' ')) {
             lines.entry(key.into()).or_default().push(parent.parse().unwrap());
@@ -207,7 +209,7 @@ fn every_acknowledged_command_runs_exactly_once_whatever_is_killed() {
                 *tally.entry("requeues").or_default() += allocation.requeues;
             }
         }
-        println!("{isolation}: {kills} daemon kills, {} keeper kills: {tally:?}", killed.len());
+        println!("{isolation}: {kills} daemon kills, {} keeper kills: {tally:?}", killed.keepers.len());
         assert!(lines.is_empty(), "commands ran that nobody was promised: {lines:?}");
         let node = daemon.node();
         assert_eq!((node.allocated, node.queue.length, node.warnings), (Default::default(), 0, Vec::new()));

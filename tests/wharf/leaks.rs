@@ -182,7 +182,7 @@ fn a_bystander_that_takes_a_dead_containers_pid_gets_no_signal() {
         let shown = daemon.in_namespaces(
             r#"up
             id=$(wharf submit -- sh -c 'echo $$ $PPID > pids; exec sleep 999')
-            until_true '[ -s pids ]'
+            until_true '[ -s pids ] && wharf show $id | grep -q running'
             read -r pid keeper < pids
             kill -KILL $daemon $keeper $pid
             until_true "[ ! -e /proc/$pid ] && [ ! -e /proc/$keeper ]"

@@ -66,7 +66,8 @@ fn work_adds_no_series() {
 #[test]
 fn the_history_keeps_grants_and_use_that_have_ended() {
     let daemon = Daemon::start();
-    let id = daemon.wharf(["submit", "--cpu", "2", "--mem", "64M", "--", "sleep", "999"]).line();
+    // The kernel counts memory in batches, so a tiny process may show as using none.
+    let id = daemon.submit_script(&["--cpu", "2", "--mem", "64M"], "held=$(yes | head -c 8000000); sleep 999");
     let latest = || daemon.client().history().unwrap().samples.pop().map(|sample| sample.guaranteed);
     let busy = until("use is sampled", || latest().filter(|load| load.used_memory_bytes > 0));
     assert_eq!((busy.granted_cpu.cores(), busy.granted_memory_bytes), (2.0, 64 << 20));

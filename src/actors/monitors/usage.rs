@@ -17,8 +17,8 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A short `lend_after` shortens the interval, down to this, so that its window holds several samples.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
-/// Rests last at least this many times the CPU that a sample took: 0.2% of a core, however much runs.
-const REST: u32 = 500;
+/// Rests last at least this many times the CPU that a sample took: 0.1% of a core, however much runs.
+const REST: u32 = 1_000;
 
 pub struct Usage {
     node: Node,

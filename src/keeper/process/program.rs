@@ -13,7 +13,7 @@ use nix::{errno::Errno, unistd::Uid};
 use super::launch::failure;
 use crate::{
     keeper::{Cwd, Launch},
-    model::{Environment, Outcome, Rlimits, Text, User},
+    model::{Environment, Outcome, Reason, Rlimits, Text, User},
     platform::{
         isolation::{Cell, Tree},
         rlimits,
@@ -141,6 +141,7 @@ fn explain(SpawnError { step, errno }: SpawnError, launch: &Launch) -> Outcome {
         Step::Rlimits => (None, format!("could not set its rlimits: {why}")),
         Step::Streams => (None, format!("could not set up its streams or terminal: {why}")),
         Step::Cgroup => (None, format!("could not put it in its cgroup: {why}")),
+        Step::Unknown => return Outcome::without_status(Reason::Lost, "its parent process was killed as it started"),
         Step::Fork => (None, format!("could not create its process: {why}")),
     };
     Outcome { exit_code, ..failure(message) }

@@ -5,7 +5,7 @@ use std::{fs, io, process::ExitStatus, time::Duration};
 use super::{Cell, Limits, Memory, Tree, TreeEnd, TreeState, cgroups::value_of, priority, reaper::Reaper};
 use crate::platform::{
     process::{self, Family, Reaped, Stat},
-    spawn::{Entry, Placement, Program, SpawnError, Spawner},
+    spawn::{Entry, Placement, Program, SpawnError, Spawner, Step},
 };
 
 /// The time between looks at work that is active and close to its limit.
@@ -148,7 +148,13 @@ impl Cell for PollingCell {
 
     fn spawn(&mut self, program: &Program) -> Result<Tree, SpawnError> {
         let (idle, oom_score) = (self.limits.idle, priority::oom_score(self.limits));
-        let (reaper, pid) = Reaper::spawn(program, &Placement { entry: &Entry::None, oom_score, idle })?;
+        let spawned = Reaper::spawn(program, &Placement { entry: &Entry::None, oom_score, idle });
+        // What a dead reaper left can be told from another tree only if there is no other.
+        if matches!(spawned, Err(SpawnError { step: Step::Unknown, .. })) && self.trees.is_empty() {
+            let left = || Family::read().descendants(std::process::id()).iter().map(|stat| stat.pid).collect();
+            process::signal_listed(left, &[libc::SIGKILL]);
+        }
+        let (reaper, pid) = spawned?;
         if idle {
             priority::set_session_idle(pid, true);
         }

@@ -40,7 +40,7 @@ impl Reaper {
         let pid = pid.map_err(|error| Step::Fork.failed(error))?;
         let mut report = [0; REPORT_BYTES];
         let read = reports.read_exact(&mut report).ok().and_then(|()| serde_json::from_slice(&report).ok());
-        let main = read.unwrap_or(Err(Step::Fork.failed(Errno::ESRCH)))?;
+        let main = read.unwrap_or(Err(Step::Unknown.failed(Errno::ESRCH)))?;
         _ = fcntl(&reports, FcntlArg::F_SETFL(OFlag::O_NONBLOCK));
         Ok((Self { pid, finished: false, reports }, main))
     }
