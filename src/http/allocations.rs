@@ -56,7 +56,7 @@ async fn order(caller: Caller, command: Command) -> Answer {
     request_body = model::AllocationRequest, responses((status = 201, body = Allocation)))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     caller.must_be_a_user()?;
-    let (query, body) = (caller.query::<WaitQuery>()?, caller.bytes(payload, limits::SMALL_BODY_BYTES).await?);
+    let (query, body) = (caller.query::<WaitQuery>()?, caller.description(payload, limits::SMALL_BODY_BYTES).await?);
     let (receipt, mut token) = (caller.receipt(&body)?, None);
     let work = Admission::new(&caller, &caller.sender).allocation(validate::decode(&body)?, |record| {
         token = Some(format!("{}.{}", record.id, secret()));

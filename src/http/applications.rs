@@ -66,7 +66,7 @@ async fn view_when(caller: &Caller, id: ApplicationId, query: &WaitQuery) -> Ans
     responses((status = 201, body = Application), (status = 200, body = Application, description = "A dry run")))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     caller.must_be_a_user()?;
-    let (query, body) = (caller.query::<CreateQuery>()?, caller.bytes(payload, limits::BODY_BYTES).await?);
+    let (query, body) = (caller.query::<CreateQuery>()?, caller.description(payload, limits::BODY_BYTES).await?);
     let receipt = caller.receipt(&body)?.unwrap_or_else(|| caller.unique_receipt());
     let (node, sender, quick) = (caller.node.clone(), caller.sender.clone(), body.len() <= QUICK_BYTES);
     let admit = move || Admission::new(&node, &sender).application(validate::decode(&body)?, receipt);

@@ -70,7 +70,7 @@ async fn pass_on(caller: Caller, command: ContainerCommand) -> Answer {
     request_body = model::ContainerRequest, responses((status = 201, body = Container)))]
 pub async fn create(caller: Caller, payload: Payload) -> Answer {
     let (allocation, query) = (caller.allocation_id()?, caller.query::<WaitQuery>()?);
-    let body = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;
+    let body = caller.description(payload, limits::SMALL_BODY_BYTES).await?;
     let (sender, receipt) = (allocations::sender_within(&caller, allocation)?, caller.receipt(&body)?);
     let receipt = receipt.unwrap_or_else(|| caller.unique_receipt());
     let new = Admission::new(&caller, &sender).container(validate::decode(&body)?, allocation, receipt)?;

@@ -104,6 +104,12 @@ impl Caller {
         body(&self.request, payload, limit).await
     }
 
+    /// The body of a request for new work. An empty one is more often a failed export than a wish for the defaults.
+    pub async fn description(&self, payload: Payload, limit: usize) -> Answer<Bytes> {
+        let body = Some(self.bytes(payload, limit).await?).filter(|body| !body.trim_ascii().is_empty());
+        Ok(body.ok_or_else(|| Refusal::invalid("the body is empty; send `{}` to ask for the defaults"))?)
+    }
+
     pub async fn json<T: DeserializeOwned>(&self, payload: Payload) -> Answer<T> {
         Ok(validate::decode(&self.bytes(payload, limits::SMALL_BODY_BYTES).await?)?)
     }

@@ -18,7 +18,9 @@ use wharfd::{
     model::{Allocation, ApplicationId, Container, Isolation, ListQuery, Reason, Selection, Step, Timestamp, Until},
 };
 
-use crate::support::{Daemon, cgroup_roots_of, processes_of, send_signal, until, with_each_back_end, within};
+use crate::support::{
+    Daemon, cgroup_roots_of, parent_of, processes_of, send_signal, until, with_each_back_end, within,
+};
 
 /// Its arguments are a key, how long to sleep and the code to exit with. It leaves a child behind.
 const COMMAND: &str = r#"echo "$0.${WHARF_INDEX:-0} $PPID" >> ledger; setsid sleep 999 & sleep $1; exit $2"#;
@@ -133,8 +135,11 @@ fn judge(promise: &Promise, allocation: &Allocation, container: &Container, pare
         Reason::Lost => {
             let own_keeper_died =
                 parents.last().is_some_and(|parent| killed.keepers.iter().any(|(keeper, _)| keeper == parent));
+            // One whose keeper died before its shell began has been handed to an ancestor of this test.
+            let mut ancestors = std::iter::successors(Some(std::process::id()), |pid| parent_of(*pid));
+            let orphaned = ancestors.any(|pid| parents.last() == Some(&pid));
             // Polling puts a reaper between a command and its keeper.
-            let unseen = parents.len() < attempts || killed.polling;
+            let unseen = parents.len() < attempts || orphaned || killed.polling;
             assert!(own_keeper_died || (unseen && keeper_died), "lost for no cause: {case}");
         }
         _ => panic!("{case}"),

@@ -131,3 +131,12 @@ fn a_dependency_that_was_met_is_not_tested_again_after_a_restart() {
     daemon.write("go", "");
     daemon.wharf(["wait", &array]).ok();
 }
+
+#[test]
+fn an_empty_body_asks_for_nothing() {
+    let daemon = Daemon::start();
+    for call in ["POST /v1/allocations", "POST /v1/applications"] {
+        assert!(daemon.http(call, "\n").is(400).text().contains("empty"));
+    }
+    assert_eq!(daemon.node().allocated.cpu.0, 0);
+}
