@@ -64,8 +64,7 @@ impl Engine {
 
     /// Takes in the commits that are in the log ahead of sled. It writes nothing to sled.
     pub fn catch_up(&self) -> Result<(), StoreError> {
-        let tally = self.sleds_tally()?;
-        let (log, overlay) = Log::open(&self.directory, tally.commits, tally.next_id)?;
+        let (log, overlay) = Log::open(&self.directory, self.sleds_tally()?)?;
         (*self.recent.lock(), *self.overlay.write()) = (Some(log), overlay);
         Ok(())
     }
@@ -75,7 +74,7 @@ impl Engine {
         files::remove_tree(directory)?;
         files::make_private(directory)?;
         let engine = Self::open(directory)?;
-        engine.write(sled::Batch::default(), Tally { commits, next_id, ..Tally::default() })?;
+        engine.write([tally_record(Tally { commits, next_id, ..Tally::default() })])?;
         files::sync(&directory.join("conf"))?;
         files::sync(directory)?;
         Ok(engine)
@@ -88,51 +87,44 @@ impl Engine {
 
     /// What it holds, the log included.
     pub fn tally(&self) -> Result<Tally, StoreError> {
-        self.tally_after(self.recent.lock().as_ref(), &self.overlay.read())
-    }
-
-    fn tally_after(&self, log: Option<&Log>, changes: &Overlay) -> Result<Tally, StoreError> {
-        let mut tally = self.sleds_tally()?;
-        if let Some(log) = log {
-            (tally.commits, tally.next_id) = (log.commits, log.next_id);
-        }
-        for (key, value) in changes {
-            self.db.get(key)?.inspect(|old| tally.contents.remove(key, old));
-            value.as_ref().inspect(|value| tally.contents.add(key, value));
-        }
-        Ok(tally)
+        self.recent.lock().as_ref().map_or_else(|| self.sleds_tally(), |log| Ok(log.tally))
     }
 
     /// Answers with the commit's number and the next id.
     pub fn commit(&self, changes: &[Change], next_id: u64) -> Result<(u64, u64), StoreError> {
-        let mut recent = self.recent.lock();
-        let new = changes.iter().map(|(key, value)| (key.clone(), value.as_deref().map(Value::from)));
-        if let Some(log) = recent.as_mut()
-            && log.append(changes, next_id.max(log.next_id))?
-        {
-            self.overlay.write().extend(new);
-            return Ok((log.commits, log.next_id));
+        let before = self.tally()?;
+        let mut tally = Tally { commits: before.commits + 1, next_id: before.next_id.max(next_id), ..before };
+        for (key, value) in changes {
+            self.get(key)?.inspect(|old| tally.contents.remove(key, old));
+            value.as_ref().inspect(|value| tally.contents.add(key, value));
         }
-        let mut all = self.overlay.read().clone();
-        all.extend(new);
-        let before = self.tally_after(recent.as_ref(), &all)?;
-        let tally = Tally { commits: before.commits + 1, next_id: before.next_id.max(next_id), ..before };
+        let new = changes.iter().map(|(key, value)| (key.clone(), value.as_deref().map(Value::from)));
+        if let Some(log) = self.recent.lock().as_mut() {
+            if !log.has_room(changes) {
+                let all = self.overlay.read().clone();
+                self.write(all)?;
+                // Apart and last, since it is what makes the log void.
+                self.write([tally_record(log.tally)])?;
+                self.overlay.write().clear();
+                log.begin_again()?;
+            }
+            log.append(changes, tally)?;
+            self.overlay.write().extend(new);
+        } else {
+            self.write(new.chain([tally_record(tally)]))?;
+        }
+        Ok((tally.commits, tally.next_id))
+    }
+
+    fn write(&self, changes: impl IntoIterator<Item = (Vec<u8>, Option<Value>)>) -> Result<(), StoreError> {
         let mut batch = sled::Batch::default();
-        for (key, value) in all {
+        for (key, value) in changes {
             match value {
                 Some(value) => batch.insert(key, value),
                 None if self.db.contains_key(&key)? => batch.remove(key),
                 None => {}
             }
         }
-        self.write(batch, tally)?;
-        self.overlay.write().clear();
-        recent.iter_mut().for_each(|log| log.begin_again(tally.commits, tally.next_id));
-        Ok((tally.commits, tally.next_id))
-    }
-
-    fn write(&self, mut batch: sled::Batch, tally: Tally) -> Result<(), StoreError> {
-        batch.insert(TALLY_KEY, tally.encode());
         self.db.apply_batch(batch).inspect_err(|_| self.wedged.store(true, Ordering::Relaxed))?;
         self.blobs.lock().sync()?;
         self.db.flush()?;
@@ -196,6 +188,10 @@ impl Drop for Engine {
             _ = crate::platform::descriptors::unlock(&self.directory.join("db"));
         }
     }
+}
+
+fn tally_record(tally: Tally) -> (Vec<u8>, Option<Value>) {
+    (TALLY_KEY.into(), Some(tally.encode().into()))
 }
 
 fn wait_for_lock(directory: &Path) -> Result<(), StoreError> {

@@ -317,5 +317,6 @@ fn a_full_disk_refuses_commits_but_not_reads_or_a_restart() {
     }
     drop(store);
     let opened = open(&state);
-    assert!(opened.damage.is_none() && records(&opened.store) == expected(149));
+    assert_eq!(opened.damage, None);
+    assert!(records(&opened.store) == expected(149));
 }
