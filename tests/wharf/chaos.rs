@@ -19,7 +19,7 @@ use wharfd::{
 };
 
 use crate::support::{
-    Daemon, cgroup_roots_of, parent_of, processes_of, send_signal, until, with_each_back_end, within,
+    Daemon, cgroup_roots_of, is_named, parent_of, processes_of, send_signal, until, with_each_back_end, within,
 };
 
 /// Its arguments are a key, how long to sleep and the code to exit with. It leaves a child behind.
@@ -101,7 +101,13 @@ fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {
 fn strike(daemon: &Daemon, random: &mut Rng) -> Option<(u32, Timestamp)> {
     match random.u8(..8) {
         0 => {
-            let keeper = random.choice(daemon.helpers("wharf-keeper"))?;
+            // A keeper's child has its name too, until it has become the command.
+            let named = daemon.helpers("wharf-keeper");
+            let is_child = |pid: &u32| {
+                parent_of(*pid)
+                    .is_none_or(|parent| is_named(parent, "wharf-keeper") || is_named(parent, "wharf-reaper"))
+            };
+            let keeper = random.choice(named.into_iter().filter(|pid| !is_child(pid)).collect::<Vec<_>>())?;
             let at = SystemTime::now().into();
             send_signal(keeper, Signal::SIGKILL);
             return Some((keeper, at));

@@ -30,7 +30,7 @@ pub use self::{
     daemon::{Builder, Daemon},
     http::Reply,
     processes::{is_alive, processes_of, send_signal},
-    work::{Tree, cgroup_roots_of, keeper_of, parent_of, with_each_back_end},
+    work::{Tree, cgroup_roots_of, is_named, keeper_of, parent_of, with_each_back_end},
 };
 
 /// How long anything may take before its test fails. Generous, since machines that test are busy.
