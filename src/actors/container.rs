@@ -241,7 +241,8 @@ impl ContainerActor {
     fn placement(&self, record: &ContainerRecord) -> Option<Placement> {
         let (state, layout) = (self.launcher.board.lock(), &self.launcher.layout);
         let entry = state.entry(self.id.allocation)?;
-        let files = with_files(&entry.allocation.spec.files, &record.spec.request.files);
+        let request = &record.spec.request;
+        let files = with_files(if request.scratch { &[] } else { &entry.allocation.spec.files }, &request.files);
         let shared = allocation::placement(&self.launcher, &entry.allocation, files);
         // What a replacement put in the shared directory stays there when this container ends.
         let container = (record.home != Some(Home::Shared)).then(|| self.id.name.clone());
@@ -364,6 +365,9 @@ impl ContainerActor {
         let request = &record.spec.request;
         if !request.files.is_empty() {
             self.launcher.files.end(Ended::Container(self.id.clone()));
+        }
+        if request.scratch {
+            self.launcher.files.discard(self.launcher.layout.container_work(&self.id));
         }
         if let Some(ticket) = request.attach {
             self.launcher.attachments.dismiss(ticket, outcome);

@@ -6,7 +6,7 @@ use super::Node;
 use crate::{
     keeper::{Cwd, Launch, Limits, Start},
     model::{
-        ContainerId, Environment, GPU, Moment, Text,
+        ContainerId, ContainerRequest, Environment, GPU, Moment, Text,
         records::{AllocationRecord, ContainerRecord, Entry},
     },
 };
@@ -40,16 +40,18 @@ impl Node {
         let (record, request) = (&entry.allocation, &container.spec.request);
         let id = ContainerId { allocation: record.id, name: container.name.clone() };
         let cwd = match entry.private_dir(container, &self.layout) {
+            Some(path) if request.scratch => Cwd::Scratch(path),
             Some(path) if record.outside.is_some() => Cwd::Given(path.into()),
             Some(path) => Cwd::Private(path),
             None => Cwd::Given(request.cwd.clone().unwrap_or_default()),
         };
         Launch {
             command: request.command.clone(),
-            extra_env: self.variables(record, &id, &env, &cwd),
+            extra_env: self.variables(record, request, &id, &env, &cwd),
             env,
             cwd,
             user: record.spec.user.clone(),
+            memory_bytes: request.memory.map_or(0, |size| size.0),
             umask: request.umask.unwrap_or(DEFAULT_UMASK),
             rlimits: request.rlimits.clone(),
             logs: self.layout.container_logs(&id),
@@ -85,6 +87,7 @@ impl Node {
     fn variables(
         &self,
         record: &AllocationRecord,
+        request: &ContainerRequest,
         id: &ContainerId,
         env: &Environment,
         cwd: &Cwd,
@@ -102,13 +105,15 @@ impl Node {
             ("WHARF_CONTAINER", id.to_string().into()),
             ("WHARF_STATE_DIR", (&self.layout.0).into()),
         ]);
-        if let Cwd::Private(path) = cwd {
+        if let Cwd::Private(path) | Cwd::Scratch(path) = cwd {
             variables.push(("PWD", path.into()));
         }
-        if let Some(task) = &record.task {
-            variables.push(("WHARF_INDEX", task.index.to_string().into()));
-            variables.extend(task.item.clone().map(|item| ("WHARF_ITEM", item)));
-        }
+        let (index, item) = match &record.task {
+            Some(task) => (Some(task.index), &task.item),
+            None => (request.index, &request.item),
+        };
+        variables.extend(index.map(|index| ("WHARF_INDEX", index.to_string().into())));
+        variables.extend(item.clone().map(|item| ("WHARF_ITEM", item)));
         if !self.gpus.is_empty() {
             let own = record.devices.get(GPU).into_iter().flatten().filter_map(|unit| self.gpus.get(*unit as usize));
             variables.push(("CUDA_VISIBLE_DEVICES", own.map(String::as_str).collect::<Vec<_>>().join(",").into()));

@@ -148,6 +148,11 @@ impl Files {
         }
     }
 
+    /// Deletes a work directory, after any [`Self::end`] that came before. Never blocks.
+    pub fn discard(&self, directory: PathBuf) {
+        self.0.janitor.spawn(move || remove::discard(&directory));
+    }
+
     /// Ends each scope that holds a download from before a restart, unless it is still `live`.
     pub fn retain(&self, live: impl Fn(&Ended) -> bool) {
         self.0.downloads.scopes().into_iter().filter(|scope| !live(scope)).for_each(|scope| self.end(scope));

@@ -18,10 +18,10 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     unless_gone(Directory::open(&parent.join(".")).and_then(|parent| remove(&parent, name)))
 }
 
-/// For what the cache no longer wants. A failure costs only space, until the next start tries again.
+/// For what is no longer wanted. A failure costs only space, until a later sweep tries again.
 pub fn discard(path: &Path) {
     if let Err(error) = remove_tree(path) {
-        tracing::warn!(path = %path.display(), %error, "can't delete from the cache");
+        tracing::warn!(path = %path.display(), %error, "can't delete what is no longer wanted");
     }
 }
 

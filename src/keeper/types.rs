@@ -70,6 +70,9 @@ pub struct Launch {
     pub extra_env: Vec<(String, Text)>,
     pub cwd: Cwd,
     pub user: Arc<User>,
+    /// A limit of its own, within its allocation's. Zero is none.
+    #[serde(default, skip_serializing_if = "crate::model::is_default")]
+    pub memory_bytes: u64,
     pub umask: u32,
     pub rlimits: Rlimits,
     /// The container's log directory.
@@ -97,6 +100,8 @@ pub enum Cwd {
     Given(Text),
     /// Made for the user if it is missing, and removed at release if it is empty.
     Private(#[serde(with = "path_as_text")] PathBuf),
+    /// Made likewise, and left for the daemon to remove.
+    Scratch(#[serde(with = "path_as_text")] PathBuf),
 }
 
 /// A local client's own streams, and its connection, which speaks [`crate::model::Attached`].

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
-    ArraySpec, Class, Constraints, Environment, Name, OnPreempt, ParseError, ResourceRequest, Span, Text, Ticket,
+    ArraySpec, Class, Constraints, Environment, Name, OnPreempt, ParseError, ResourceRequest, Size, Span, Text, Ticket,
     is_default, text_form, words,
 };
 
@@ -85,6 +85,13 @@ request! {
         env: Environment,
         /// An absolute path. Without one, or with files named, it starts in a private directory.
         cwd: Option<Text>,
+        /// Without `cwd`, start in a directory that holds only its own files, and is removed when it has finished.
+        scratch: bool,
+        /// A limit of its own within its allocation's, so that its overrun kills no sibling.
+        memory: Option<Size>,
+        /// For an engine that runs its own array in one allocation: it gets these as `WHARF_INDEX` and `WHARF_ITEM`.
+        index: Option<u64>,
+        item: Option<Text>,
         /// 0o022 by default.
         umask: Option<u32>,
         /// Soft and hard limits by name, such as `nofile`. Null is no limit.

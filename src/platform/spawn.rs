@@ -36,6 +36,8 @@ pub struct Program<'a> {
     pub cwd: CString,
     /// None to stay who we are.
     pub user: Option<&'a User>,
+    /// A limit on its tree alone. Zero is none.
+    pub memory_bytes: u64,
     pub umask: u32,
     pub rlimits: Vec<Change>,
     /// None may be a standard descriptor of this process.

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use wharfd::model::{Container, ContainerState, Enforcer, Isolation, Node, Outcome, Reason, Until};
+use wharfd::model::{Container, ContainerRequest, ContainerState, Enforcer, Isolation, Node, Outcome, Reason, Until};
 
 use crate::support::{Account, Daemon, Ran, Running, for_each_isolation, is_alive, is_root, until};
 
@@ -186,6 +186,41 @@ fn memory_is_limited_while_the_daemon_is_down() {
         daemon.start_again();
         assert_eq!(outcome(&daemon, &id).reason, Reason::Oom);
     });
+}
+
+#[test]
+fn a_container_with_a_limit_of_its_own_overruns_alone() {
+    on_each(|daemon| {
+        let allocation = daemon.wharf(["alloc", "--mem", "400M"]).line();
+        let limited = |memory: &str, script: &str| {
+            let command = ["bash", "-c", script].map(Into::into).into();
+            let request = ContainerRequest { command, memory: memory.parse().ok(), ..Default::default() };
+            daemon.client().allocation(&allocation).start(&request).unwrap().id.to_string()
+        };
+        let larger = exec(daemon, &allocation, &holder(150, "larger"));
+        pid_in(daemon, "larger");
+        let end = outcome(daemon, &limited("32M", &hog(100)));
+        assert_eq!((end.reason, end.message.as_str()), (Reason::Oom, "ran out of memory; its limit is 32 MiB"));
+        // The leaf of a small limit must not pass it on to the next container.
+        assert!(outcome(daemon, &limited("32M", "true")).succeeded());
+        for memory in ["200M", "none"] {
+            assert!(outcome(daemon, &limited(memory, &format!("{} count=20", hog(100)))).succeeded(), "{memory}");
+        }
+        assert_eq!(container(daemon, &larger).state, ContainerState::Running);
+    });
+}
+
+#[test]
+fn a_scratch_directory_is_its_containers_alone_and_goes_with_it() {
+    let daemon = Daemon::builder().start();
+    let allocation = daemon.client().allocation(daemon.wharf(["alloc"]).line());
+    let command = ["sh", "-c", "test -z \"$(ls)\" && touch mine && test \"$WHARF_INDEX $WHARF_ITEM\" = '7 a b'"];
+    let (command, index, item) = (command.map(Into::into).into(), Some(7), Some("a b".into()));
+    let request = ContainerRequest { command, scratch: true, index, item, ..Default::default() };
+    for started in [allocation.start(&request).unwrap(), allocation.start(&request).unwrap()] {
+        assert_eq!(outcome(&daemon, &started.id.to_string()), Outcome::exited(0));
+        until("its directory is removed", || !started.cwd.as_ref().unwrap().as_path().exists());
+    }
 }
 
 #[test]

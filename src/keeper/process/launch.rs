@@ -94,10 +94,10 @@ impl Keeper<'_> {
     }
 
     fn launch(&mut self, launch: &Launch, mut streams: Streams) -> Result<(Tree, Streams), Outcome> {
-        if let (Cwd::Private(path), Some(tenant)) = (&launch.cwd, &mut self.tenant) {
+        if let (Cwd::Private(path) | Cwd::Scratch(path), Some(tenant)) = (&launch.cwd, &mut self.tenant) {
             create_private(path, self.programs.other_user(&launch.user))
                 .map_err(|error| failure(format!("could not make its directory {}: {error}", path.display())))?;
-            if !tenant.directories.contains(path) {
+            if matches!(launch.cwd, Cwd::Private(_)) && !tenant.directories.contains(path) {
                 tenant.directories.push(path.clone());
             }
         }

@@ -90,6 +90,7 @@ impl Programs {
             environment: &block,
             cwd: CString::new(directory(launch)).map_err(has_nul)?,
             user: self.other_user(&launch.user),
+            memory_bytes: launch.memory_bytes,
             umask: launch.umask,
             rlimits: rlimits::changes(&self.own_rlimits, initial_rlimits, &launch.rlimits, launch.user.uid == 0),
             streams,
@@ -110,7 +111,7 @@ impl Programs {
 fn directory(launch: &Launch) -> &[u8] {
     match &launch.cwd {
         Cwd::Given(text) => &text.0,
-        Cwd::Private(path) => path.as_os_str().as_bytes(),
+        Cwd::Private(path) | Cwd::Scratch(path) => path.as_os_str().as_bytes(),
     }
 }
 

@@ -230,9 +230,10 @@ pub(super) fn outcome(end: TreeEnd, cause: Option<Cause>, memory_bytes: u64) -> 
         (Some(cause), _) => cause,
         _ if end.out_of_memory && !status.success() => Cause::new(
             Reason::Oom,
-            match memory_bytes {
-                0 => "killed because the machine ran out of memory".into(),
-                limit => format!("ran out of memory; its allocation's limit is {}", Size(limit).rounded()),
+            match (end.memory_bytes, memory_bytes) {
+                (0, 0) => "killed because the machine ran out of memory".into(),
+                (0, limit) => format!("ran out of memory; its allocation's limit is {}", Size(limit).rounded()),
+                (own, _) => format!("ran out of memory; its limit is {}", Size(own).rounded()),
             },
         ),
         (None, Some(signal)) => {

@@ -292,6 +292,8 @@ impl Entry {
         let (record, request) = (&self.allocation, &container.spec.request);
         match container.home {
             Some(home) => home,
+            None if request.scratch && request.cwd.is_some() && request.files.is_empty() => Home::Given,
+            None if request.scratch => Home::Own,
             None if record.outside.is_some() => Home::Shared,
             None if !request.files.is_empty() => Home::Own,
             None if request.cwd.is_some() && record.spec.files.is_empty() => Home::Given,

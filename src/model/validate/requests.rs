@@ -67,6 +67,8 @@ pub fn container(request: &ContainerRequest) -> Checked {
         text(cwd, PATH_BYTES).map_err(|invalid| invalid.under("cwd"))?;
         require(cwd.as_path().is_absolute(), "cwd", "must be an absolute path")?;
     }
+    memory(request.memory)?;
+    request.item.iter().try_for_each(|given| item(given).map_err(|invalid| invalid.under("item")))?;
     require(request.umask.is_none_or(|mask| mask <= 0o777), "umask", "must be from 0 to 0o777")?;
     for (name, (soft, hard)) in &request.rlimits {
         let ordered = soft.unwrap_or(u64::MAX) <= hard.unwrap_or(u64::MAX);
@@ -110,8 +112,7 @@ fn tasks(request: &AllocationRequest) -> Result<usize, Invalid> {
         }
         (None, Some(items)) => {
             require(!items.is_empty(), "items", "is empty, so there is nothing to run")?;
-            let room = limits::ARGUMENT_BYTES - "WHARF_ITEM=".len();
-            list("items", items, limits::ARRAY_TASKS as usize, |item| text(item, room))?;
+            list("items", items, limits::ARRAY_TASKS as usize, item)?;
             items.len()
         }
     };
@@ -144,9 +145,12 @@ fn any_allocation(request: &AllocationRequest, shared: &Taken) -> Checked {
 
 /// For an allocation that has, or may get, a process.
 pub fn resources(request: &crate::model::ResourceRequest) -> Checked {
-    let Some(memory) = request.memory.filter(|size| size.0 > 0 && *size < LEAST_MEMORY) else { return Ok(()) };
-    let why = format!("{memory} is too little to run anything; the least is {LEAST_MEMORY}");
-    Err(Invalid::new(why).under("memory").under("resources"))
+    memory(request.memory).map_err(|invalid| invalid.under("resources"))
+}
+
+fn memory(limit: Option<Size>) -> Checked {
+    let Some(memory) = limit.filter(|size| size.0 > 0 && *size < LEAST_MEMORY) else { return Ok(()) };
+    Err(Invalid::new(format!("{memory} is too little to run anything; the least is {LEAST_MEMORY}")).under("memory"))
 }
 
 /// Refuses what would be silently ignored, since it most often means that `command` was forgotten.
@@ -154,6 +158,10 @@ fn process_less(request: &ContainerRequest) -> Checked {
     let settings = [
         ("env", !request.env.is_empty()),
         ("cwd", request.cwd.is_some()),
+        ("scratch", request.scratch),
+        ("memory", request.memory.is_some()),
+        ("index", request.index.is_some()),
+        ("item", request.item.is_some()),
         ("umask", request.umask.is_some()),
         ("rlimits", !request.rlimits.is_empty()),
         ("restart", request.restart != Restart::Never),
@@ -242,6 +250,10 @@ fn tags(tags: &[String]) -> Checked {
         at_most(tag.len(), limits::TAG_BYTES, "bytes")?;
         if tag.is_empty() || tag.contains('\0') { Err(Invalid::new("can't be empty or hold NUL")) } else { Ok(()) }
     })
+}
+
+fn item(item: &Text) -> Checked {
+    text(item, limits::ARGUMENT_BYTES - "WHARF_ITEM=".len())
 }
 
 fn text(text: &Text, limit: usize) -> Checked {

@@ -43,6 +43,8 @@ struct Leaf {
     name: String,
     entry: Entry,
     events: File,
+    /// Its own limit and the file of its charge, once it has had one.
+    limit: Option<(u64, File)>,
 }
 
 struct Occupied {
@@ -57,6 +59,18 @@ fn reread<T>(file: &File, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     let mut buffer = [0; 256];
     let length = file.read_at(&mut buffer, 0).ok()?;
     parse(str::from_utf8(&buffer[..length]).ok()?)
+}
+
+/// Whether so little is still charged to a cgroup that it can take a new tenant with this limit.
+fn is_clean(charge: &File, limit: u64) -> bool {
+    let most = if limit == 0 { LEFTOVER_BYTES } else { LEFTOVER_BYTES.min(limit / 16) };
+    reread(charge, |text| text.trim().parse().ok()).is_some_and(|charged: u64| charged <= most)
+}
+
+impl Leaf {
+    fn memory_bytes(&self) -> u64 {
+        self.limit.as_ref().map_or(0, |(bytes, _)| *bytes)
+    }
 }
 
 impl<'a> CgroupCell<'a> {
@@ -92,12 +106,29 @@ impl<'a> CgroupCell<'a> {
         self.leaves_made += 1;
         let name = format!("{}/{}", self.name, self.leaves_made);
         let entry = self.cgroups.create_leaf(&self.name, &name)?;
-        Ok(Leaf { key: self.leaves_made, entry, events: self.open(&name, self.cgroups.events_file())?, name })
+        let events = self.open(&name, self.cgroups.events_file())?;
+        Ok(Leaf { key: self.leaves_made, entry, events, name, limit: None })
+    }
+
+    /// An empty leaf with this limit of its own, or none for zero.
+    fn take_leaf(&mut self, memory_bytes: u64) -> io::Result<Leaf> {
+        if let Some(leaf) = self.spare.pop() {
+            if leaf.memory_bytes() == memory_bytes && leaf.limit.iter().all(|(bytes, file)| is_clean(file, *bytes)) {
+                return Ok(leaf);
+            }
+            self.cgroups.remove(&leaf.name);
+        }
+        let mut leaf = self.create_leaf()?;
+        if memory_bytes > 0 {
+            let limited = self.cgroups.limit_memory(&leaf.name, 0, memory_bytes);
+            let charge = limited.and_then(|()| self.open(&leaf.name, self.cgroups.charge_file()));
+            leaf.limit = Some((memory_bytes, charge.inspect_err(|_| _ = self.cgroups.remove(&leaf.name))?));
+        }
+        Ok(leaf)
     }
 
     fn spawn_once(&mut self, program: &Program) -> Result<Tree, SpawnError> {
-        let leaf =
-            self.spare.pop().map_or_else(|| self.create_leaf(), Ok).map_err(|error| Step::Cgroup.failed(error))?;
+        let leaf = self.take_leaf(program.memory_bytes).map_err(|error| Step::Cgroup.failed(error))?;
         let idle = self.limits.idle && !self.cgroups.has_cpu_controller();
         let placement = Placement { entry: &leaf.entry, oom_score: priority::oom_score(self.limits), idle };
         let pid = self.spawner.spawn(program, &placement).inspect_err(|_| _ = self.cgroups.remove(&leaf.name))?;
@@ -126,10 +157,9 @@ impl<'a> CgroupCell<'a> {
 
 impl Cell for CgroupCell<'_> {
     fn renew(&mut self, limits: Limits) -> io::Result<()> {
-        let most = if limits.memory_bytes == 0 { LEFTOVER_BYTES } else { LEFTOVER_BYTES.min(limits.memory_bytes / 16) };
-        let clean =
-            |group: &Group| reread(&group.charge, |text| text.trim().parse().ok()).is_some_and(|n: u64| n <= most);
-        if self.trees.is_empty() && self.group.as_ref().is_some_and(|group| !clean(group)) {
+        if self.trees.is_empty()
+            && self.group.as_ref().is_some_and(|group| !is_clean(&group.charge, limits.memory_bytes))
+        {
             self.remove();
         }
         self.limit(limits)?;
@@ -229,12 +259,13 @@ impl Cell for CgroupCell<'_> {
     fn finish(&mut self, tree: Tree) -> TreeEnd {
         let Occupied { leaf, status, disturbed, .. } = self.trees.swap_remove(self.index(tree));
         let kills = reread(&leaf.events, |text| Some(value_of(text, "oom_kill")));
+        let memory_bytes = leaf.memory_bytes();
         if kills == Some(0) && !disturbed && self.spare.len() < SPARE_LEAVES {
             self.spare.push(leaf);
         } else {
             self.cgroups.remove(&leaf.name);
         }
-        TreeEnd { status, out_of_memory: kills.is_some_and(|kills| kills > 0) }
+        TreeEnd { status, out_of_memory: kills.is_some_and(|kills| kills > 0), memory_bytes }
     }
 
     fn remove(&mut self) {

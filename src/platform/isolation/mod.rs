@@ -83,6 +83,8 @@ pub struct TreeEnd {
     pub status: Option<ExitStatus>,
     /// A process of the tree was killed for want of memory.
     pub out_of_memory: bool,
+    /// The limit that it had of its own, or zero.
+    pub memory_bytes: u64,
 }
 
 /// Holds one allocation at a time, as any number of trees under shared limits.

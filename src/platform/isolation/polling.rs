@@ -35,6 +35,8 @@ struct Followed {
     reaper: Reaper,
     reaper_exited: bool,
     status: Option<ExitStatus>,
+    /// Its own limit, or zero.
+    memory_bytes: u64,
     out_of_memory: bool,
     /// As of the last look.
     seen: Vec<Stat>,
@@ -99,10 +101,28 @@ impl PollingCell {
         }
         active
     }
+}
 
-    fn held_bytes_by_tree(&self) -> Vec<u64> {
-        self.trees.iter().map(|tree| tree.seen.iter().map(|stat| held_share(stat.pid)).sum()).collect()
+fn held_bytes(tree: &Followed) -> u64 {
+    tree.seen.iter().map(|stat| held_share(stat.pid)).sum()
+}
+
+/// Kills the largest of these trees if they hold more than `limit` together, and gives the room that is left.
+fn enforce(trees: &mut [Followed], limit: u64) -> u64 {
+    if limit == 0 {
+        return u64::MAX;
     }
+    // Resident size is cheap to read, and never less than what is held.
+    let mut used: u64 = trees.iter().flat_map(|tree| &tree.seen).map(|stat| stat.resident_bytes).sum();
+    if used > limit {
+        let held: Vec<u64> = trees.iter().map(held_bytes).collect();
+        used = held.iter().sum();
+        if let Some((largest, _)) = trees.iter_mut().zip(held).max_by_key(|(_, held)| *held).filter(|_| used > limit) {
+            largest.out_of_memory = true;
+            largest.seen.iter().for_each(|stat| stat.identity().signal(libc::SIGKILL));
+        }
+    }
+    limit.saturating_sub(used)
 }
 
 /// A process's resident memory. Pages that it shares with others count in full.
@@ -143,7 +163,7 @@ impl Cell for PollingCell {
     fn memory_bytes(&mut self) -> u64 {
         self.newest_pids[0] = u32::MAX;
         self.look();
-        self.held_bytes_by_tree().iter().sum()
+        self.trees.iter().map(held_bytes).sum()
     }
 
     fn spawn(&mut self, program: &Program) -> Result<Tree, SpawnError> {
@@ -168,6 +188,7 @@ impl Cell for PollingCell {
             reaper,
             reaper_exited: false,
             status: None,
+            memory_bytes: program.memory_bytes,
             out_of_memory: false,
             seen: vec![],
         });
@@ -232,30 +253,25 @@ impl Cell for PollingCell {
 
     fn finish(&mut self, tree: Tree) -> TreeEnd {
         let followed = self.trees.swap_remove(self.index(tree));
-        TreeEnd { status: followed.status, out_of_memory: followed.out_of_memory }
+        TreeEnd { status: followed.status, out_of_memory: followed.out_of_memory, memory_bytes: followed.memory_bytes }
     }
 
     fn police(&mut self) -> Option<Duration> {
         let limit = self.limits.memory_bytes;
-        if limit == 0 || self.trees.is_empty() {
+        if self.trees.iter().all(|tree| limit == 0 && tree.memory_bytes == 0) {
             return None;
         }
         if !self.look() {
             self.interval = (self.interval * 2).min(SLOWEST);
             return Some(self.interval);
         }
-        // Resident size is cheap to read, and never less than what is held.
-        let mut used: u64 = self.trees.iter().flat_map(|tree| &tree.seen).map(|stat| stat.resident_bytes).sum();
-        if used > limit {
-            let held = self.held_bytes_by_tree();
-            used = held.iter().sum();
-            let largest = (0..held.len()).max_by_key(|&index| held[index])?;
-            if used > limit {
-                self.trees[largest].out_of_memory = true;
-                self.trees[largest].seen.iter().for_each(|stat| stat.identity().signal(libc::SIGKILL));
-            }
+        let mut room = u64::MAX;
+        for tree in self.trees.chunks_mut(1) {
+            let own = tree[0].memory_bytes;
+            room = room.min(enforce(tree, own));
         }
-        let to_fill = Duration::from_secs_f64(limit.saturating_sub(used) as f64 / GROWTH_BYTES_PER_SECOND);
+        room = room.min(enforce(&mut self.trees, limit));
+        let to_fill = Duration::from_secs_f64(room as f64 / GROWTH_BYTES_PER_SECOND);
         self.interval = to_fill.clamp(QUICKEST, SLOWEST_ACTIVE);
         Some(self.interval)
     }

@@ -106,7 +106,7 @@ impl Cgroups for V2 {
     fn create_group(&self, group: &str, max_processes: u64) -> io::Result<()> {
         let directory = self.root.join(group);
         create(&directory)?;
-        // Each leaf needs an OOM count of its own, and nothing else.
+        // Each leaf needs an OOM count and perhaps a memory limit of its own, and nothing else.
         write(&directory, "cgroup.subtree_control", "+memory")?;
         if self.pids { write(&directory, "pids.max", process_limit(max_processes)) } else { Ok(()) }
     }

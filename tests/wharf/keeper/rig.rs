@@ -134,6 +134,7 @@ impl Rig {
             env: Arc::new([("PATH".into(), "/usr/bin:/bin".into())].into()),
             extra_env: Vec::new(),
             cwd: Cwd::Given(self.root.path().into()),
+            memory_bytes: 0,
             user: Arc::new(users::current().unwrap()),
             umask: 0o022,
             rlimits: Default::default(),
