@@ -39,10 +39,10 @@ fn files_under(directory: &Path) -> Vec<PathBuf> {
 }
 
 #[test]
-fn a_launch_with_no_commands_holds_resources_with_no_process() {
+fn a_launch_with_no_commands_holds_resources_with_no_process_and_each_change_is_audited() {
     cluster::run(Options::default(), |cluster| {
         let mut master = cluster.master();
-        let node = cluster.start_node(Kind::Wharf, &[]);
+        let mut node = cluster.start_node(Kind::Wharf, &[]);
         let container = master.grants(&node, 1, 1024).remove(0);
         master.on(&container, "start", json!({})).unwrap();
         master.reach(&container, "RUNNING");
@@ -57,6 +57,17 @@ fn a_launch_with_no_commands_holds_resources_with_no_process() {
         master.on(&container, "stop", json!({})).unwrap();
         assert_eq!(master.completed(&container)["exit"], -105);
         wait_until("the memory to be free", || node.report()["usedMemoryMB"] == 0);
+
+        master.on(&container, "restart", json!({})).unwrap_err();
+        let log = node.daemon().log();
+        let attempt = master.application.replace("application", "appattempt");
+        for (method, result) in
+            [("startContainers", "ok"), ("stopContainers", "ok"), ("restartContainer", "YarnException")]
+        {
+            let line =
+                format!("attempt={attempt}_000001 via=yarn method={method} target={} result={result}", container.id);
+            assert!(log.contains(&line), "the audit has no {line:?}:\n{log}");
+        }
     });
 }
 
@@ -153,7 +164,7 @@ fn a_container_reaches_neither_local_work_nor_another_allocation_on_the_socket()
 
         // The build directory may be closed to the account that containers run as.
         let (wharf, report) = (cluster.root.join("shared/wharf"), cluster.root.join("shared/report"));
-        fs::copy(env!("CARGO_BIN_EXE_wharf"), &wharf).unwrap();
+        fs::copy(cluster::wharf_binary(), &wharf).unwrap();
         let mut forbidden = vec![format!("show {}", other.id), format!("stop {}", other.id), "submit -- true".into()];
         forbidden.extend([format!("exec {} -- true", other.id), "drain".into(), "shutdown --stop-all".into()]);
         forbidden.extend(is_root.then(|| format!("stop {}", submitted.stdout.trim())));
@@ -227,8 +238,10 @@ fn a_transient_node_hands_back_long_lived_work_and_a_full_queue_its_surplus() {
         let service = master.grants(&node, 1, 64).remove(0);
         let mark = cluster.root.join("shared/ran");
         let launch = json!({"commands": [format!("touch {}", mark.display())], "env": {"WHARF_LONG_LIVED": "1"}});
+        let asked = Instant::now();
         master.on(&service, "start", launch).unwrap();
         let status = master.completed(&service);
+        assert!(asked.elapsed().as_secs() >= 3, "a master that asks again at once would spin");
         assert!(status["exit"] == -100 && status["diagnostics"].to_string().contains("transient"), "{status}");
         assert!(!mark.exists());
 
@@ -238,5 +251,25 @@ fn a_transient_node_hands_back_long_lived_work_and_a_full_queue_its_surplus() {
         batch[1..].iter().for_each(|container| master.start(container, "sleep 600"));
         assert_eq!(master.completed(&batch[2])["exit"], -108);
         assert_eq!(master.status(&batch[1])["sub_state"], "SCHEDULED");
+    });
+}
+
+#[test]
+fn the_newest_of_the_queue_are_shed_down_to_the_resourcemanagers_limit() {
+    let settings = vec![
+        ("yarn.resourcemanager.nm-container-queuing.min-queue-length", "2".into()),
+        ("yarn.resourcemanager.nm-container-queuing.max-queue-length", "2".into()),
+    ];
+    cluster::run(Options { settings, ..Options::default() }, |cluster| {
+        let mut master = cluster.master();
+        let _node = cluster.start_node(Kind::Wharf, &["-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"]);
+        let batch = master.ask(json!({"count": 5, "memory": 1024, "opportunistic": true}));
+        batch.iter().for_each(|container| master.start(container, "sleep 600"));
+        for shed in &batch[3..] {
+            let status = master.completed(shed);
+            assert!(status["exit"] == -108 && status["diagnostics"].to_string().contains("lets 2"), "{status}");
+        }
+        master.reach(&batch[0], "RUNNING");
+        batch[1..3].iter().for_each(|waiting| assert_eq!(master.status(waiting)["sub_state"], "SCHEDULED"));
     });
 }

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::cluster::{self, Cluster, Job, Kind, Node, Options, SparkMode, Words, wait_until};
+use serde_json::{Value, json};
+
+use crate::cluster::{self, Cluster, Job, Kind, Node, Options, SparkMode, Words, as_list, wait_until};
 
 /// Neither node can hold a whole job, so both take part.
 const SMALL: &str = "-Dyarn.nodemanager.resource.memory-mb=2048";
@@ -75,4 +77,34 @@ fn spark_in_cluster_mode_runs_beside_a_stock_node() {
 #[test]
 fn mapreduce_runs_beside_a_stock_node() {
     run_on([Kind::Wharf, Kind::Stock], |words| words.mapreduce("counts"));
+}
+
+#[test]
+fn spark_marked_long_lived_runs_nothing_on_a_transient_node() {
+    cluster::run(Options { hdfs: true, scheduler_defaults: true, ..Options::default() }, |cluster| {
+        let transient = cluster.start_node(Kind::Wharf, &["--transient"]);
+        let ended_there = || {
+            let listed = cluster.spawn("ps", &mut transient.wharf(&["ps", "-a", "--json"])).succeed().stdout;
+            let mut all = as_list(&serde_json::from_str::<Value>(&listed).unwrap()["allocations"]);
+            all.retain(|allocation| allocation["state"] == "released");
+            all
+        };
+        let is_master = |allocation: &Value| allocation["id"].as_str().unwrap().ends_with("_000001");
+        let marks = ["yarn.appMasterEnv", "executorEnv"].map(|to| format!("--conf=spark.{to}.WHARF_LONG_LIVED=1"));
+        let words = cluster.words();
+        let job = words.spark("counts", SparkMode::Cluster, &marks.each_ref().map(String::as_str));
+
+        // The stable nodes join late, so that the transient one is offered the master, and then the executors.
+        wait_until("the master to be handed back", || ended_there().iter().any(is_master));
+        let _for_the_master = cluster.start_node(Kind::Wharf, &["-Dyarn.nodemanager.resource.memory-mb=1024"]);
+        wait_until("an executor to be handed back", || !ended_there().iter().all(is_master));
+        let _for_the_executors = cluster.start_node(Kind::Wharf, &[SMALL]);
+        job.finish();
+
+        for allocation in ended_there() {
+            assert!(allocation["outcome"]["message"].to_string().contains("this node is transient"), "{allocation}");
+            assert_eq!(allocation["containers"][0]["command"], json!([]), "{allocation}");
+        }
+        assert_eq!(fs::read_dir(transient.root.join("local/usercache")).unwrap().count(), 0);
+    });
 }

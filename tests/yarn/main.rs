@@ -4,7 +4,7 @@ pub mod cluster;
 
 mod compare;
 mod data;
-
 mod extensions;
 mod jobs;
+mod membership;
 mod recovery;

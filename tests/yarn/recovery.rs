@@ -64,7 +64,7 @@ fn spark_outlasts_a_key_roll_and_new_work_starts_under_the_new_keys() {
 }
 
 /// Starts a container with a child that has left its session, and gives the ids of both processes.
-fn start_tree(cluster: &Cluster, master: &mut Master, node: &Node) -> (Container, Vec<String>) {
+pub fn start_tree(cluster: &Cluster, master: &mut Master, node: &Node) -> (Container, Vec<String>) {
     let container = master.grants(node, 1, 64).remove(0);
     let file = cluster.root.join("shared").join(&container.id);
     master.start(&container, &format!(r"setsid sleep 600 & echo \$! \$\$ >{}; exec sleep 600", file.display()));
@@ -72,7 +72,7 @@ fn start_tree(cluster: &Cluster, master: &mut Master, node: &Node) -> (Container
     (container, pids.split_whitespace().map(String::from).collect())
 }
 
-fn alive(pids: &[String]) -> usize {
+pub fn alive(pids: &[String]) -> usize {
     pids.iter().filter(|pid| Path::new("/proc").join(pid).exists()).count()
 }
 
@@ -91,7 +91,7 @@ fn a_node_that_never_comes_back_leaves_no_process() {
         node.daemon().kill();
         assert_eq!(alive(&pids), 2);
         assert_eq!(master.completed(&container)["exit"], -100);
-        let program = Path::new(env!("CARGO_BIN_EXE_wharf"));
+        let program = cluster::wharf_binary().canonicalize().unwrap();
         let is_wharf = |entry: &fs::DirEntry| fs::read_link(entry.path().join("exe")).is_ok_and(|exe| exe == program);
         wait_until("the work and its keeper to go", || {
             alive(&pids) == 0 && !fs::read_dir("/proc").unwrap().flatten().any(|entry| is_wharf(&entry))
@@ -135,53 +135,5 @@ fn an_exit_while_the_daemon_is_away_is_reported_and_its_token_stays_spent() {
         let replay = master.on(&container, "start", json!({"commands": ["true"]})).unwrap_err();
         assert!(replay.message.contains("already"), "{replay:?}");
         master.on(&container, "stop", json!({})).unwrap();
-    });
-}
-
-#[test]
-fn a_drain_shrinks_the_node_and_leaves_when_its_work_has_ended() {
-    cluster::run(Options::default(), |cluster| {
-        let mut master = cluster.master();
-        let node = cluster.start_node(Kind::Wharf, &[]);
-        let late = master.grants(&node, 1, 64).remove(0);
-        let (container, pids) = start_tree(cluster, &mut master, &node);
-        let mut drain = cluster.spawn("drain", &mut node.wharf(&["drain", "--wait"]));
-        wait_until("the node to shrink", || node.report()["totalResource"]["memory"] == 64);
-        master.start(&late, "true");
-        let handed_back = master.completed(&late);
-        assert_eq!(handed_back["exit"], -100);
-        assert!(handed_back["diagnostics"].as_str().unwrap().contains("draining"), "{handed_back}");
-        assert_eq!(alive(&pids), 2);
-
-        master.on(&container, "stop", json!({})).unwrap();
-        assert_eq!(master.completed(&container)["exit"], -105);
-        wait_until("the node to leave", || node.report()["state"] == "SHUTDOWN");
-        drain.succeed();
-    });
-}
-
-#[test]
-fn an_unhealthy_script_aborts_the_work_and_a_full_shutdown_unregisters() {
-    cluster::run(Options::default(), |cluster| {
-        let mut master = cluster.master();
-        let verdict = cluster.root.join("verdict");
-        let checker = "-Dyarn.nodemanager.health-checker";
-        let flags =
-            [".script.path=/bin/cat".into(), format!(".script.opts={}", verdict.display()), ".interval-ms=200".into()];
-        let flags = flags.map(|flag| format!("{checker}{flag}"));
-        let mut node = cluster.start_node(Kind::Wharf, &flags.each_ref().map(String::as_str));
-        let (container, pids) = start_tree(cluster, &mut master, &node);
-        fs::write(&verdict, "ERROR the fan has stopped\n").unwrap();
-        wait_until("the report", || node.report()["healthReport"] == "ERROR the fan has stopped");
-        assert_eq!(master.completed(&container)["exit"], -100);
-        wait_until("the work to go", || alive(&pids) == 0);
-
-        fs::write(&verdict, "").unwrap();
-        wait_until("the node to be well", || node.report()["state"] == "RUNNING");
-        let (container, pids) = start_tree(cluster, &mut master, &node);
-        cluster.spawn("shutdown", &mut node.wharf(&["shutdown", "--stop-all"])).succeed();
-        node.daemon().succeed();
-        assert_eq!((alive(&pids), &master.completed(&container)["exit"]), (0, &json!(-100)));
-        wait_until("the node to leave", || node.report()["state"] == "SHUTDOWN");
     });
 }

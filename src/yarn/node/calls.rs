@@ -8,7 +8,9 @@ use prost::Message;
 use tokio::task::spawn_blocking;
 
 use super::{
-    Manager, launch, now_ms,
+    Manager,
+    audit::Audit,
+    launch, now_ms,
     roster::{Note, SAVED},
     status::Stopper,
 };
@@ -54,26 +56,39 @@ impl Protocol for Manager {
             reply.encode_length_delimited_to_vec()
         }
         let caller = &caller;
+        let audit = Audit { caller, method };
+        let done = |id, result| audit.about(id, result).map(|()| write(Empty {}));
         let reply = match method {
             "getContainerStatuses" => return Ok(write(self.statuses(caller, read(body)?))),
             "getLocalizationStatuses" => return Ok(write(self.localizations(caller, read(body)?))),
-            "startContainers" => write(self.start_all(caller, read(body)?).await?),
-            "stopContainers" => write(self.stop_all(caller, read(body)?).await),
-            "updateContainer" | "increaseContainersResource" => write(self.update_all(caller, read(body)?).await?),
-            _ => {
-                match method {
-                    "signalToContainer" => self.signal_own(caller, read(body)?).await,
-                    "localize" => self.localize(caller, read(body)?),
-                    "reInitializeContainer" => self.reinitialize(caller, read(body)?).await,
-                    "restartContainer" => self.restart(caller, read(body)?).await,
-                    "rollbackLastReInitialization" => {
-                        self.change(caller, read(body)?, ContainerCommand::RollBack).await
-                    }
-                    "commitLastReInitialization" => self.change(caller, read(body)?, ContainerCommand::Commit).await,
-                    _ => Err(Exception::new(Exception::NO_SUCH_METHOD, format!("there is no method {method:?}"))),
-                }?;
-                write(Empty {})
+            "startContainers" => write(self.start_all(audit, read(body)?).await?),
+            "stopContainers" => write(self.stop_all(audit, read(body)?).await),
+            "updateContainer" | "increaseContainersResource" => write(self.update_all(audit, read(body)?).await?),
+            "signalToContainer" => {
+                let request: SignalRequest = read(body)?;
+                done(request.id, self.signal_own(caller, request).await)?
             }
+            "localize" => {
+                let request: LocalizeRequest = read(body)?;
+                done(request.id, self.localize(caller, request))?
+            }
+            "reInitializeContainer" => {
+                let request: ReinitializeRequest = read(body)?;
+                done(request.id, self.reinitialize(caller, request).await)?
+            }
+            "restartContainer" => {
+                let id = read(body)?;
+                done(id, self.restart(caller, id).await)?
+            }
+            "rollbackLastReInitialization" => {
+                let id = read(body)?;
+                done(id, self.change(caller, id, ContainerCommand::RollBack).await)?
+            }
+            "commitLastReInitialization" => {
+                let id = read(body)?;
+                done(id, self.change(caller, id, ContainerCommand::Commit).await)?
+            }
+            _ => return Err(Exception::new(Exception::NO_SUCH_METHOD, format!("there is no method {method:?}"))),
         };
         // What is acknowledged is on disk.
         self.core.saved().await.map_err(Exception::yarn)?;
@@ -116,23 +131,25 @@ impl Manager {
 
     async fn start_all(
         self: &Arc<Self>,
-        caller: &Caller,
+        audit: Audit<'_>,
         StartRequests { requests }: StartRequests,
     ) -> Result<StartReply, Exception> {
-        let grants = self.grants(caller, requests.iter().map(|request| &request.token))?;
+        let grants = self
+            .grants(audit.caller, requests.iter().map(|request| &request.token))
+            .inspect_err(|why| audit.refused(why))?;
         let mut results = Vec::new();
         // In turn, so that a batch queues in its own order.
         for (grant, request) in grants.into_iter().zip(requests) {
             let id = grant.id;
-            results.push((id, self.start(caller, grant, request.launch).await.map(|()| id)));
+            results.push((id, audit.about(id, self.start(audit.caller, grant, request.launch).await.map(|()| id))));
         }
         let (succeeded, failed) = sort(results);
         Ok(StartReply { services: self.data.services_meta_data().to_vec(), succeeded, failed })
     }
 
-    async fn stop_all(&self, caller: &Caller, ContainerIds { ids }: ContainerIds) -> ChangeReply {
-        let (succeeded, failed) =
-            sort(ids.iter().copied().zip(join_all(ids.iter().map(|id| self.stop_own(caller, *id))).await));
+    async fn stop_all(&self, audit: Audit<'_>, ContainerIds { ids }: ContainerIds) -> ChangeReply {
+        let stop = async |id| (id, audit.about(id, self.stop_own(audit.caller, id).await));
+        let (succeeded, failed) = sort(join_all(ids.into_iter().map(stop)).await);
         ChangeReply { succeeded, failed }
     }
 
@@ -150,21 +167,17 @@ impl Manager {
 
     async fn update_all(
         &self,
-        caller: &Caller,
+        audit: Audit<'_>,
         UpdateRequest { tokens }: UpdateRequest,
     ) -> Result<ChangeReply, Exception> {
         let mut results = Vec::new();
-        for grant in self.grants(caller, tokens.iter())? {
+        for grant in self.grants(audit.caller, tokens.iter()).inspect_err(|why| audit.refused(why))? {
             let id = grant.id;
-            let allowed = check_use(&grant, caller, now_ms(), self.roster.lock().saved.resource_manager);
-            results.push((
-                id,
-                async {
-                    allowed?;
-                    self.update(grant).await.map(|()| id)
-                }
-                .await,
-            ));
+            let mut result = check_use(&grant, audit.caller, now_ms(), self.roster.lock().saved.resource_manager);
+            if result.is_ok() {
+                result = self.update(grant).await;
+            }
+            results.push((id, audit.about(id, result.map(|()| id))));
         }
         let (succeeded, failed) = sort(results);
         Ok(ChangeReply { succeeded, failed })

@@ -3,6 +3,8 @@
 //! A YARN container is an allocation, and its process is the container `main`. Of the two locks, the roster's is
 //! always taken before the board's.
 
+mod attributes;
+mod audit;
 mod calls;
 mod containers;
 mod door;

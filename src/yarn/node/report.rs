@@ -7,8 +7,10 @@ use crate::yarn::proto::*;
 
 /// The newest Hadoop whose protocol this follows. A ResourceManager may ask for a least version.
 const PROTOCOL_VERSION: &str = "3.5.0";
-/// For a wait that can't be estimated. Such a node is chosen last; with -1 it would not be chosen at all.
+/// For a wait that can't be estimated. Such a node is chosen last.
 const UNKNOWN_WAIT_MS: i32 = i32::MAX;
+/// The wait of a node that is not to be chosen at all.
+const NEVER: i32 = -1;
 
 impl Manager {
     pub(super) async fn registration(&self, machine: &mut System, draining: bool) -> RegisterRequest {
@@ -25,7 +27,7 @@ impl Manager {
             applications: roster.applications.keys().copied().collect(),
             labels: settings.labels.clone(),
             physical: settings.physical,
-            attributes: NodeAttributes { attributes: settings.attributes.clone() },
+            attributes: settings.attributes.of_member(draining),
             status,
         }
     }
@@ -48,14 +50,16 @@ impl Manager {
             container_key: roster.saved.keys.containers.current.clone().unwrap_or_default(),
             node_key: roster.saved.keys.nodes.current.clone().unwrap_or_default(),
             aggregations: self.data.aggregation_reports().into_iter().map(report).collect(),
+            attributes: None,
             credentials_sequence,
         }
     }
 
     async fn node_status(&self, machine: &mut System, response_id: i32) -> NodeStatus {
         let wait = self.core.outside_wait().await.ok().flatten();
+        let wait_ms = wait.map_or(UNKNOWN_WAIT_MS, |seconds| (seconds * 1e3) as i32);
         let mut queue = QueueStatus {
-            estimated_wait_ms: wait.map_or(UNKNOWN_WAIT_MS, |seconds| (seconds * 1e3) as i32),
+            estimated_wait_ms: if self.wants_out() { NEVER } else { wait_ms },
             capacity: self.settings.max_queue as i32,
             ..QueueStatus::default()
         };

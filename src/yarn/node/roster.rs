@@ -144,6 +144,15 @@ impl Roster {
         self.starting.is_empty() && self.live().next().is_none()
     }
 
+    /// For a node that wants to leave: says whether it can. Once all that is left is being handed back, it takes no
+    /// more starts, since a stream of them would keep it here for ever.
+    pub fn wind_down(&mut self) -> bool {
+        if self.starting.is_empty() && self.live().all(|tracked| tracked.note.refusal.is_some()) {
+            self.registered = false;
+        }
+        self.is_idle()
+    }
+
     pub fn has_finished(&self, id: ApplicationId) -> bool {
         self.applications.get(&id).is_some_and(|application| application.finished)
     }

@@ -5,11 +5,12 @@ use std::{
     time::Duration,
 };
 
+use super::attributes::Attributes;
 use crate::{
     model::Resources,
     yarn::{
         conf::{Address, Conf, ConfError},
-        proto::{AttributeKey, AttributeType, NodeAttribute, NodeLabel, NodeLabels, Resource},
+        proto::{NodeLabel, NodeLabels, Resource},
         tokens::Algorithm,
     },
 };
@@ -17,7 +18,6 @@ use crate::{
 const MEMORY: &str = "yarn.nodemanager.resource.memory-mb";
 const VCORES: &str = "yarn.nodemanager.resource.cpu-vcores";
 const ADDRESS: &str = "yarn.nodemanager.address";
-const ATTRIBUTES: &str = "yarn.nodemanager.node-attributes.provider.configured-node-attributes";
 /// What Hadoop offers when nothing is set.
 const DEFAULT_SHARE: Resource = Resource { memory_mb: 8_192, vcores: 8 };
 /// The part of memory that Hadoop offers when it is told to look at the hardware.
@@ -40,7 +40,7 @@ pub struct NodeSettings {
     pub minimum: Resource,
     pub physical: Resource,
     pub labels: Option<NodeLabels>,
-    pub attributes: Vec<NodeAttribute>,
+    pub attributes: Attributes,
     pub max_queue: usize,
     pub limit_memory: bool,
     pub stop_grace: Duration,
@@ -87,7 +87,7 @@ impl NodeSettings {
             },
             physical,
             labels: partition.map(|label| NodeLabels { labels: label.into_iter().collect() }),
-            attributes: attributes(conf, transient)?,
+            attributes: Attributes::read(conf, transient)?,
             max_queue: conf.number::<i32>("yarn.nodemanager.opportunistic-containers-max-queue-length")?.max(0)
                 as usize,
             limit_memory: conf.flag("yarn.nodemanager.pmem-check-enabled")?,
@@ -122,28 +122,6 @@ fn share(conf: &Conf, physical: Resource) -> Result<Resource, ConfError> {
         memory_mb: amount(MEMORY)?.map_or(default.memory_mb, i64::from),
         vcores: amount(VCORES)?.unwrap_or(default.vcores),
     })
-}
-
-fn attribute(name: &str, value: &str) -> NodeAttribute {
-    NodeAttribute {
-        key: AttributeKey { prefix: "nm.yarn.io".into(), name: name.into() },
-        kind: AttributeType::String.into(),
-        value: value.into(),
-    }
-}
-
-/// `transient` is always sent, since the ResourceManager keeps a host's old attributes when it gets none.
-fn attributes(conf: &Conf, transient: bool) -> Result<Vec<NodeAttribute>, ConfError> {
-    let mut attributes = vec![attribute("transient", &transient.to_string())];
-    let configured = conf.get("yarn.nodemanager.node-attributes.provider").and_then(|_| conf.get(ATTRIBUTES));
-    for item in configured.iter().flat_map(|list| list.split(':')) {
-        match item.split(',').map(str::trim).collect::<Vec<_>>()[..] {
-            ["transient", ..] => return Err(conf.refuse(ATTRIBUTES, "set transient with --transient")),
-            [name, "STRING", value] => attributes.push(attribute(name, value)),
-            _ => return Err(conf.refuse(ATTRIBUTES, "write NAME,STRING,VALUE, with `:` between attributes")),
-        }
-    }
-    Ok(attributes)
 }
 
 /// The name that Java gives this address, or this machine for a wildcard. Include files and data locality go by it.

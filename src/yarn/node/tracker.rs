@@ -21,7 +21,7 @@ use prost::Message;
 use sysinfo::System;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Manager, now_ms, roster::SAVED, status::Stopper};
+use super::{Manager, audit, now_ms, roster::SAVED, status::Stopper};
 use crate::yarn::proto::*;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -150,12 +150,14 @@ impl Tracker {
     async fn beat(&mut self, draining: bool) -> Change {
         let (node, mut response_id, mut credentials) = (self.node.clone(), 0, 0);
         loop {
+            let (drains, closes) = (node.is_draining(), node.closing.load(Ordering::Relaxed));
             // Read first, so that this heartbeat carries every end.
-            let last = node.wants_out() && node.roster.lock().is_idle();
-            if !last && node.is_draining() != draining {
+            let last = (drains || closes) && node.roster.lock().wind_down();
+            if !last && drains != draining {
                 return Change::Resize;
             }
-            let request = node.heartbeat(&mut self.machine, response_id, credentials).await;
+            let mut request = node.heartbeat(&mut self.machine, response_id, credentials).await;
+            request.attributes = last.then(|| node.settings.attributes.left_behind());
             let reply: HeartbeatReply = self.call("nodeHeartbeat", &request).await;
             match reply.action() {
                 NodeAction::Resync => return Change::Resync,
@@ -210,19 +212,25 @@ impl Manager {
             roster.containers.entry(id).and_modify(|tracked| tracked.delivered = true);
         }
         for tracked in reply.stop.iter().filter_map(|id| roster.containers.get(id)) {
+            audit::order("stop", tracked.note.grant.id);
             self.stop_soon(tracked.allocation, Stopper::ResourceManager, None);
         }
         for id in reply.finished_applications {
+            audit::order("finish", id);
             self.finish_application(&mut roster, id);
         }
         drop(roster);
         for request in reply.signals {
+            audit::order("signal", request.id);
             let this = self.clone();
             tokio::task::spawn_local(async move { this.signal(&request).await });
         }
         for token in reply.updates.into_iter().filter_map(|container| container.token) {
             match Grant::decode(&*token.identifier) {
-                Ok(grant) => drop(tokio::task::spawn_local(self.clone().update_as_ordered(grant))),
+                Ok(grant) => {
+                    audit::order("update", grant.id);
+                    tokio::task::spawn_local(self.clone().update_as_ordered(grant));
+                }
                 Err(error) => tracing::warn!("the ResourceManager sent a container token that can't be read: {error}"),
             }
         }

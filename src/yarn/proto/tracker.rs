@@ -119,6 +119,7 @@ messages! {
         2 (message, required) container_key: MasterKey,
         3 (message, required) node_key: MasterKey,
         5 (message, repeated) aggregations: Vec<AggregationReport>,
+        7 (message, optional) attributes: Option<NodeAttributes>,
         8 (int64, required) credentials_sequence: i64,
     }
 

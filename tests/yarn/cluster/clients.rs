@@ -21,7 +21,8 @@ impl Cluster {
         let home = installed::spark_home();
         let jvm = self.jvm_flags().join(" ");
         let mut command = self.command(home.join("bin/spark-submit"));
-        command.env("SPARK_HOME", &home).env("SPARK_LOCAL_IP", "127.0.0.1").env("SPARK_SUBMIT_OPTS", &jvm);
+        command.env("SPARK_HOME", &home).env("SPARK_LOCAL_IP", "127.0.0.1");
+        command.env("SPARK_SUBMIT_OPTS", format!("{jvm} {}", self.temporary_files_flag()));
         command.env("SPARK_LAUNCHER_OPTS", &jvm).env("PYSPARK_PYTHON", installed::PYTHON);
         command.args(["--master", "yarn", "--deploy-mode", &format!("{mode:?}").to_lowercase()]);
         // A second attempt at anything would hide a node's fault.

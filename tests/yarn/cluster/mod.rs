@@ -28,6 +28,7 @@ use std::{
 };
 
 pub use clients::SparkMode;
+pub use installed::wharf as wharf_binary;
 pub use isolation::isolated;
 pub use master::{Container, Failure, Master};
 pub use node::{Kind, Node};
@@ -40,6 +41,8 @@ pub const PATIENCE: Duration = Duration::from_secs(300);
 
 const RESOURCEMANAGER: &str = "org.apache.hadoop.yarn.server.resourcemanager.ResourceManager";
 const NAMENODE: &str = "org.apache.hadoop.hdfs.server.namenode.NameNode";
+/// That file is always in `/tmp`, and stays when its JVM is killed.
+const NO_PERF_FILE: &str = "-XX:-UsePerfData";
 
 #[derive(Debug, Clone, Default)]
 pub struct Options {
@@ -133,7 +136,16 @@ impl Cluster {
     }
 
     fn jvm_flags(&self) -> &'static [&'static str] {
-        if self.options.usual_jvm { &[] } else { &["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"] }
+        if self.options.usual_jvm {
+            &[NO_PERF_FILE]
+        } else {
+            &["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", NO_PERF_FILE]
+        }
+    }
+
+    /// For JVMs outside containers. Jetty, LevelDB and Spark leave files there when they are killed.
+    fn temporary_files_flag(&self) -> String {
+        format!("-Djava.io.tmpdir={}/shared", self.root.display())
     }
 
     /// A program with the environment of a machine in this cluster, and no other.
@@ -150,7 +162,10 @@ impl Cluster {
     pub fn java(&self, main: &str) -> Command {
         let mut command = self.command("java");
         command.args((!self.options.usual_jvm).then_some("-Xmx1g"));
-        command.args(self.jvm_flags()).arg("--add-opens=java.base/java.lang=ALL-UNNAMED");
+        command
+            .args(self.jvm_flags())
+            .arg(self.temporary_files_flag())
+            .arg("--add-opens=java.base/java.lang=ALL-UNNAMED");
         command.args(["dns", "util"].map(|package| format!("--add-exports=java.base/sun.net.{package}=ALL-UNNAMED")));
         command.arg("-cp").arg(format!("{}:{}/classes", self.classpath(), self.root.display())).arg(main);
         command

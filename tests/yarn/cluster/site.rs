@@ -114,6 +114,7 @@ fn yarn(cluster: &Cluster) -> Site {
     let mut site = Site::default();
     site.set("yarn.application.classpath", cluster.classpath())
         .set("yarn.resourcemanager.connect.retry-interval.ms", 500)
+        .set("yarn.node-attribute.fs-store.root-dir", format!("file://{}/attributes", cluster.root.display()))
         .set("yarn.log-aggregation-enable", true)
         .set("yarn.nodemanager.remote-app-log-dir", shared(cluster, "app-logs"))
         .set("yarn.nodemanager.aux-services", "mapreduce_shuffle")

@@ -35,6 +35,7 @@ import org.apache.hadoop.yarn.api.records.Resource;
 import org.apache.hadoop.yarn.api.records.SerializedException;
 import org.apache.hadoop.yarn.api.records.SignalContainerCommand;
 import org.apache.hadoop.yarn.api.records.Token;
+import org.apache.hadoop.yarn.client.api.YarnClient;
 import org.apache.hadoop.yarn.client.api.impl.ContainerManagementProtocolProxy;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.exceptions.YarnException;
@@ -45,6 +46,7 @@ import org.apache.hadoop.yarn.exceptions.YarnException;
  *
  * <pre>
  * application, finish
+ * attributes                                                   gives {HOST: {NAME: VALUE}}, for nodes in any state
  * ask           count, memory, vcores, host, opportunistic
  * run           containers: [CONTAINER], a launch context      starts all, then waits for all; gives seconds
  *
@@ -114,6 +116,8 @@ public final class Master {
       case "finish":
         grants.finish();
         return NOTHING;
+      case "attributes":
+        return attributes();
       case "ask":
         ExecutionType type =
             call.path("opportunistic").asBoolean() ? ExecutionType.OPPORTUNISTIC : ExecutionType.GUARANTEED;
@@ -132,6 +136,22 @@ public final class Master {
       default:
         return withNode(container, node -> tell(node, id(container), call));
     }
+  }
+
+  private Object attributes() throws IOException, YarnException {
+    Map<String, Map<String, String>> hosts = new HashMap<>();
+    try (YarnClient client = YarnClient.createYarnClient()) {
+      client.init(conf);
+      client.start();
+      for (var node : client.getNodeReports()) {
+        Map<String, String> values = hosts.computeIfAbsent(node.getNodeId().getHost(), host -> new HashMap<>());
+        for (var attribute : node.getNodeAttributes()) {
+          var key = attribute.getAttributeKey();
+          values.put(key.getAttributePrefix() + "/" + key.getAttributeName(), attribute.getAttributeValue());
+        }
+      }
+    }
+    return hosts;
   }
 
   private Container change(ContainerId id, JsonNode call) throws InterruptedException {
