@@ -31,8 +31,6 @@ export const store = {
 
 /** @type {Set<string>} */
 const changed = new Set();
-/** Events name every allocation by its number, but one from YARN is listed under YARN's id. @type {Map<string, string>} */
-const yarnIds = new Map();
 let loaded = false;
 /** The stream begins with all the events that the daemon still has, which fill the timeline. */
 let cursor = 0;
@@ -66,10 +64,6 @@ async function readOne(id) {
     /** @type {Schema["Allocation"]} */
     const allocation = await get(`/v1/allocations/${encodeURIComponent(id)}`);
     store.allocations.set(allocation.id, allocation);
-    if (allocation.id === id) return;
-    yarnIds.set(id, allocation.id);
-    store.events.set(allocation.id, store.events.get(id) ?? []);
-    store.events.delete(id);
   } catch (error) {
     if (!(error instanceof Refused && error.code === "not_found")) throw error;
     store.allocations.delete(id);
@@ -133,7 +127,6 @@ function order() {
     store.events.delete(id);
   }
   store.ordered = all.filter(({ id }) => store.allocations.has(id));
-  for (const [number, id] of yarnIds) if (!store.allocations.has(id)) yarnIds.delete(number);
   // What ended before the page could read it is let go, oldest first.
   for (const id of changed) {
     if (changed.size <= MOST_FINISHED) break;
@@ -160,7 +153,7 @@ function take(event) {
   if (event.kind === "gap" && cursor > 0) loaded = false;
   cursor = event.id;
   if (!event.allocation) return;
-  const id = yarnIds.get(event.allocation) ?? event.allocation;
+  const id = event.allocation;
   const earlier = store.events.get(id) ?? [];
   if (earlier.push(event) > EVENTS_EACH) earlier.shift();
   store.events.set(id, earlier);

@@ -61,7 +61,7 @@ const ALLOCATIONS = [
 /** @type {import("./table.js").Column<Schema["QueueRow"]>[]} */
 const QUEUE = [
   { title: "Place", width: "40px", text: (row) => String(row.position) },
-  { title: "ID", width: "52px", text: (row) => (row.tasks > 1 ? row.application : row.id) },
+  { title: "ID", width: "minmax(52px, 0.3fr)", text: (row) => (row.tasks > 1 ? row.application : row.id) },
   { title: "Name or command", width: "minmax(90px, 1fr)", text: (row) => row.name ?? format.command(row.command) },
   CLASS,
   { title: "Owner", minor: true, width: "minmax(48px, 0.3fr)", text: (row) => row.owner },

@@ -6,7 +6,7 @@ use super::Node;
 use crate::{
     keeper::{Cwd, Launch, Limits, Start},
     model::{
-        ContainerId, ContainerRequest, Environment, GPU, Moment, Text,
+        ContainerId, ContainerRequest, Environment, GPU, Moment, ShownContainerId, Text,
         records::{AllocationRecord, ContainerRecord, Entry},
     },
 };
@@ -92,7 +92,7 @@ impl Node {
         env: &Environment,
         cwd: &Cwd,
     ) -> Vec<(String, Text)> {
-        let user = &record.spec.user;
+        let (user, allocation) = (&record.spec.user, record.shown_id());
         let mut variables: Vec<(&str, Text)> = vec![
             ("PATH", DEFAULT_PATH.into()),
             ("HOME", user.home.clone()),
@@ -101,8 +101,8 @@ impl Node {
         ];
         variables.retain(|(name, _)| !env.contains_key(*name));
         variables.extend([
-            ("WHARF_ALLOCATION", record.id.to_string().into()),
-            ("WHARF_CONTAINER", id.to_string().into()),
+            ("WHARF_ALLOCATION", allocation.to_string().into()),
+            ("WHARF_CONTAINER", ShownContainerId { allocation, name: id.name.clone() }.to_string().into()),
             ("WHARF_STATE_DIR", (&self.layout.0).into()),
         ]);
         if let Cwd::Private(path) | Cwd::Scratch(path) = cwd {

@@ -11,7 +11,7 @@ use super::{
     access::Caller,
     errors::{Answer, not_found},
 };
-use crate::model::{AllocationId, Event, Name, Refusal};
+use crate::model::{Event, Name, Refusal, ShownId};
 
 /// A comment is sent after this much quiet, which also finds out a client that has gone.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -24,7 +24,7 @@ const PACE: Duration = Duration::from_millis(5);
 struct EventQuery {
     /// The id of the last event seen. Without it, the stream begins now.
     after: Option<u64>,
-    allocation: Option<AllocationId>,
+    allocation: Option<ShownId>,
     application: Option<Name>,
 }
 
@@ -48,7 +48,8 @@ fn frames(events: &[Event]) -> Bytes {
     responses((status = 200, content_type = "text/event-stream")))]
 pub async fn stream(caller: Caller) -> Answer {
     let query = caller.query::<EventQuery>()?;
-    let (confined, allocation) = (caller.sender.confined, caller.sender.confined.or(query.allocation));
+    let (confined, allocation) =
+        (caller.sender.confined, caller.sender.confined.map(ShownId::Own).or(query.allocation));
     let uid = if confined.is_some() { Some(caller.sender.owner.uid) } else { caller.only_uid()? };
     let application = query.application.map(|name| {
         let found = caller.find_application(&caller.sender, name.as_str())?;
@@ -57,7 +58,7 @@ pub async fn stream(caller: Caller) -> Answer {
     let application = application.transpose()?;
     let wanted = move |owner: Option<u32>, event: &Event| {
         uid.zip(owner).is_none_or(|(uid, owner)| uid == owner)
-            && allocation.is_none_or(|id| event.allocation == Some(id))
+            && allocation.is_none_or(|id| [event.allocation, event.number.map(ShownId::Own)].contains(&Some(id)))
             && application.is_none_or(|id| event.application == Some(id))
     };
     let resumed =

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{AllocationId, ApplicationId, Class, Name, Outcome, Timestamp, words};
+use super::{AllocationId, ApplicationId, Class, Name, Outcome, ShownId, Timestamp, words};
 
 words! {
     EventKind {
@@ -26,9 +26,18 @@ pub struct Event {
     /// The state that was entered, or what happened within one, such as `ready` or `resized`.
     pub state: std::borrow::Cow<'static, str>,
     pub application: Option<ApplicationId>,
-    pub allocation: Option<AllocationId>,
+    pub allocation: Option<ShownId>,
+    /// Only where `allocation` is YARN's id: the allocation's number.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<AllocationId>,
     pub container: Option<Name>,
     pub class: Option<Class>,
     pub outcome: Option<Outcome>,
     pub message: Option<String>,
+}
+
+impl Event {
+    pub fn allocation_number(&self) -> Option<AllocationId> {
+        if let Some(ShownId::Own(id)) = self.allocation { Some(id) } else { self.number }
+    }
 }

@@ -49,7 +49,7 @@ pub struct Waiting {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Allocation {
     pub id: ShownId,
-    /// Only where `id` is YARN's: the number that events, the queue and messages know it by.
+    /// Only where `id` is YARN's: the number that messages know it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<AllocationId>,
     pub name: Option<Name>,
@@ -193,7 +193,7 @@ pub struct QueueRow {
     /// Its place, from 1.
     pub position: u64,
     /// For an array, its first task.
-    pub id: AllocationId,
+    pub id: ShownId,
     pub application: ApplicationId,
     pub name: Option<Name>,
     pub owner: String,

@@ -78,7 +78,7 @@ fn wharfs_own_commands_take_a_yarn_container() {
         let node = cluster.start_node(Kind::Wharf, &[]);
         let container = master.grants(&node, 1, 256).remove(0);
         let wharf = |arguments: &[&str]| cluster.spawn("wharf", &mut node.wharf(arguments));
-        let script = "echo one; until [ -e go ]; do sleep 0.05; done; echo two >&2; sleep 600";
+        let script = r"echo one \$WHARF_ALLOCATION \$WHARF_CONTAINER; until [ -e go ]; do sleep 0.05; done; echo two >&2; sleep 600";
         master.start(&container, &format!("({script}) ><LOG_DIR>/stdout"));
         master.reach(&container, "RUNNING");
         assert!(wharf(&["ps"]).succeed().stdout.contains(&container.id));
@@ -86,13 +86,22 @@ fn wharfs_own_commands_take_a_yarn_container() {
         assert_eq!(shown["id"], container.id);
         assert_eq!(shown["containers"][0]["id"], format!("{}/main", container.id));
 
+        let mut events = wharf(&["events", &container.id, "--after", "0"]);
         let mut follower = wharf(&["logs", "-f", &container.id]);
         wharf(&["exec", &container.id, "--", "touch", "go"]).succeed();
         follower.wait_for_log("two");
         wharf(&["stop", &container.id]).succeed();
         let followed = follower.finish();
-        assert!(followed.stdout.ends_with("one\n") && followed.stderr.contains("two\n"), "{followed:?}");
+        assert!(
+            followed.stdout.ends_with(&format!("one {0} {0}/main\n", container.id))
+                && followed.stderr.contains("two\n"),
+            "{followed:?}"
+        );
         assert_eq!(master.completed(&container)["exit"], -100);
+        wait_until("its end to be told", || {
+            events.assert_running();
+            events.output().contains(&format!("{}  released", container.id))
+        });
     });
 }
 
@@ -262,7 +271,7 @@ fn the_newest_of_the_queue_are_shed_down_to_the_resourcemanagers_limit() {
     ];
     cluster::run(Options { settings, ..Options::default() }, |cluster| {
         let mut master = cluster.master();
-        let _node = cluster.start_node(Kind::Wharf, &["-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"]);
+        let node = cluster.start_node(Kind::Wharf, &["-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"]);
         let batch = master.ask(json!({"count": 5, "memory": 1024, "opportunistic": true}));
         batch.iter().for_each(|container| master.start(container, "sleep 600"));
         for shed in &batch[3..] {
@@ -270,6 +279,10 @@ fn the_newest_of_the_queue_are_shed_down_to_the_resourcemanagers_limit() {
             assert!(status["exit"] == -108 && status["diagnostics"].to_string().contains("lets 2"), "{status}");
         }
         master.reach(&batch[0], "RUNNING");
-        batch[1..3].iter().for_each(|waiting| assert_eq!(master.status(waiting)["sub_state"], "SCHEDULED"));
+        let queue = cluster.spawn("queue", &mut node.wharf(&["queue"])).succeed().stdout;
+        for waiting in &batch[1..3] {
+            assert_eq!(master.status(waiting)["sub_state"], "SCHEDULED");
+            assert!(queue.contains(&waiting.id), "{queue}");
+        }
     });
 }

@@ -36,6 +36,7 @@ fn event(kind: EventKind, state: &'static str) -> Event {
         state: state.into(),
         application: None,
         allocation: None,
+        number: None,
         container: None,
         class: None,
         outcome: None,
@@ -47,7 +48,8 @@ fn about(entry: &Entry, kind: EventKind, state: &'static str) -> Event {
     let record = &entry.allocation;
     Event {
         application: Some(record.application),
-        allocation: Some(record.id),
+        allocation: Some(record.shown_id()),
+        number: record.outside.is_some().then_some(record.id),
         class: Some(record.spec.class),
         ..event(kind, state)
     }

@@ -2,20 +2,16 @@
 
 use super::{Array, State};
 use crate::model::{
-    Allocation, Application, ApplicationState, Container, ContainerId, ContainerState, ShownContainerId, ShownId, Text,
+    Allocation, Application, ApplicationState, Container, ContainerId, ContainerState, ShownContainerId, Text,
     WaitingArray,
-    records::{AllocationPhase, AllocationRecord, ApplicationRecord, ContainerRecord, Entry},
+    records::{AllocationPhase, ApplicationRecord, ContainerRecord, Entry},
 };
-
-fn shown_id(record: &AllocationRecord) -> ShownId {
-    record.outside.as_ref().and_then(|outside| outside.id.parse().ok()).unwrap_or(ShownId::Own(record.id))
-}
 
 impl State {
     pub fn view(&self, entry: &Entry) -> Allocation {
         let (record, spec) = (&entry.allocation, &entry.allocation.spec);
         Allocation {
-            id: shown_id(record),
+            id: record.shown_id(),
             number: record.outside.is_some().then_some(record.id),
             name: spec.name.clone(),
             application: record.application,
@@ -70,7 +66,7 @@ impl State {
             ended_at: record.ended.filter(|_| requeued.is_none()),
             outcome: record.outcome().filter(|_| requeued.is_none()).cloned(),
             previous_outcome: requeued.or(record.previous.as_ref()).cloned(),
-            id: ShownContainerId { allocation: shown_id(&entry.allocation), name: id.name },
+            id: ShownContainerId { allocation: entry.allocation.shown_id(), name: id.name },
         }
     }
 

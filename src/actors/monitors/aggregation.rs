@@ -93,7 +93,7 @@ async fn ended(node: &Node, cursor: &mut u64) -> Work {
     let due = RefCell::new(Due::new());
     let note = |owner: Option<u32>, event: &Event| {
         let is_end = event.kind == EventKind::Container && event.state == ContainerState::Finished.as_str();
-        let found = owner.zip(event.application).zip(event.allocation).filter(|_| is_end);
+        let found = owner.zip(event.application).zip(event.allocation_number()).filter(|_| is_end);
         due.borrow_mut().extend(found.map(|((uid, application), id)| (id, Some(Label { uid, application }))));
         found.is_some()
     };

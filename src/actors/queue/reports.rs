@@ -5,7 +5,7 @@ use actix::Context;
 use super::{Queue, handle, rows};
 use crate::{
     keeper::SampleTarget,
-    model::{self, AllocationId, Class, ClassLoad, QueueRow, QueueSummary, Usage, Waiting},
+    model::{self, AllocationId, Class, ClassLoad, QueueRow, QueueSummary, ShownId, Usage, Waiting},
     platform::clock,
 };
 
@@ -89,7 +89,7 @@ impl Queue {
             let (record, spec) = (&entry.allocation, &entry.allocation.spec);
             QueueRow {
                 position,
-                id,
+                id: if record.outside.is_some() { record.shown_id() } else { ShownId::Own(id) },
                 application: record.application,
                 name: spec.name.clone(),
                 owner: spec.owner.name.clone(),

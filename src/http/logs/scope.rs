@@ -90,7 +90,7 @@ impl Scope {
 
     /// The container of this scope that an event is about.
     pub fn subject(&self, event: &Event) -> Option<ContainerId> {
-        let id = ContainerId { allocation: event.allocation?, name: event.container.clone()? };
+        let id = ContainerId { allocation: event.allocation_number()?, name: event.container.clone()? };
         self.holds(event.application?, &id).then_some(id)
     }
 

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::{AllocationSpec, ContainerRecord, ContainerSpec, Home, Receipt, Stop, Then};
 use crate::model::{
     AllocationId, AllocationState, ApplicationId, Cause, ContainerId, Devices, Layout, Moment, Name, Now, OnPreempt,
-    Outcome, Reason, Text, Timestamp, is_default,
+    Outcome, Reason, ShownId, Text, Timestamp, is_default,
 };
 
 /// How long the owner of a process-less container gets to let go of what is taken from it.
@@ -198,6 +198,10 @@ impl AllocationRecord {
     /// Its row in the queue, which the tasks of an array share.
     pub fn row(&self) -> AllocationId {
         self.task.as_ref().map_or(self.id, |task| task.array)
+    }
+
+    pub fn shown_id(&self) -> ShownId {
+        self.outside.as_ref().and_then(|outside| outside.id.parse().ok()).unwrap_or(ShownId::Own(self.id))
     }
 
     /// The directory that its containers share.

@@ -48,6 +48,11 @@ impl Process {
         String::from_utf8_lossy(&fs::read(self.stem.with_extension(extension)).unwrap_or_default()).into()
     }
 
+    /// Its standard output so far.
+    pub fn output(&self) -> String {
+        self.read("out")
+    }
+
     /// Its standard error so far.
     pub fn log(&self) -> String {
         self.read("err")
@@ -78,7 +83,7 @@ impl Process {
 
     pub fn finish(&mut self) -> Finished {
         let status = wait_for(&format!("{} to end", self.stem.display()), || self.child.try_wait().unwrap());
-        Finished { status, stdout: self.read("out"), stderr: self.log() }
+        Finished { status, stdout: self.output(), stderr: self.log() }
     }
 
     /// Waits for exit status 0.
