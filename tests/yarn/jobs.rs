@@ -90,14 +90,25 @@ fn spark_marked_long_lived_runs_nothing_on_a_transient_node() {
             all
         };
         let is_master = |allocation: &Value| allocation["id"].as_str().unwrap().ends_with("_000001");
-        let marks = ["yarn.appMasterEnv", "executorEnv"].map(|to| format!("--conf=spark.{to}.WHARF_LONG_LIVED=1"));
+        let options = [
+            "--conf=spark.yarn.appMasterEnv.WHARF_LONG_LIVED=1",
+            "--conf=spark.executorEnv.WHARF_LONG_LIVED=1",
+            // The default. With 1, the ResourceManager gives up even after an end that costs no attempt.
+            "--conf=spark.yarn.maxAppAttempts=2",
+        ];
         let words = cluster.words();
-        let job = words.spark("counts", SparkMode::Cluster, &marks.each_ref().map(String::as_str));
+        let mut job = words.spark("counts", SparkMode::Cluster, &options);
+        let mut wait_for_hand_backs = |of_master: bool, count: usize| {
+            wait_until("containers to be handed back", || {
+                job.process.assert_running();
+                ended_there().iter().filter(|allocation| is_master(allocation) == of_master).count() >= count
+            });
+        };
 
         // The stable nodes join late, so that the transient one is offered the master, and then the executors.
-        wait_until("the master to be handed back", || ended_there().iter().any(is_master));
+        wait_for_hand_backs(true, 2);
         let _for_the_master = cluster.start_node(Kind::Wharf, &["-Dyarn.nodemanager.resource.memory-mb=1024"]);
-        wait_until("an executor to be handed back", || !ended_there().iter().all(is_master));
+        wait_for_hand_backs(false, 2);
         let _for_the_executors = cluster.start_node(Kind::Wharf, &[SMALL]);
         job.finish();
 

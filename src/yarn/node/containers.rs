@@ -25,6 +25,9 @@ use crate::{
 
 /// Work that is handed back as aborted costs its application nothing, and may be sent straight here again.
 const HAND_BACK_DELAY: Duration = Duration::from_secs(3);
+/// The end sets the rhythm of heartbeats, and a grant goes to the node that beats first. With a fixed delay, that could
+/// be this one every time.
+const HAND_BACK_SCATTER_MS: u64 = 1_000;
 /// How long an end is kept for a ResourceManager that may restart before the master has heard of it.
 const KEEP_REPORTED_MS: i64 = 3_600_000;
 
@@ -69,7 +72,9 @@ impl Manager {
     async fn follow(self: Arc<Self>, id: ContainerId, allocation: AllocationId, refusal: Option<End>) {
         if let Some(refusal) = &refusal {
             if refusal.status == exit::ABORTED {
-                _ = tokio::time::timeout(HAND_BACK_DELAY, self.core.board.until_entry(allocation, |_| false)).await;
+                let scatter = Duration::from_millis(getrandom::u64().unwrap_or(0) % HAND_BACK_SCATTER_MS);
+                _ = tokio::time::timeout(HAND_BACK_DELAY + scatter, self.core.board.until_entry(allocation, |_| false))
+                    .await;
             }
             // Nobody uses the grant, so nobody needs time to let go of it.
             let ending = Ending { taken: false, ..Stopper::Node.ending(Some(&refusal.diagnostics)) };

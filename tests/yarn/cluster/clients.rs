@@ -36,6 +36,8 @@ impl Cluster {
             ("scheduler.minRegisteredResourcesRatio", "1"),
             ("scheduler.maxRegisteredResourcesWaitingTime", "300s"),
             ("yarn.am.waitTime", "300s"),
+            ("yarn.scheduler.heartbeat.interval-ms", "500ms"),
+            ("yarn.report.interval", "250ms"),
             ("yarn.maxAppAttempts", "1"),
             ("task.maxFailures", "1"),
             ("driver.extraJavaOptions", &jvm),

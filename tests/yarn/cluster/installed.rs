@@ -7,9 +7,12 @@ use nix::unistd::Uid;
 /// An interpreter that containers can read, whoever they run as.
 pub const PYTHON: &str = "/usr/bin/python3";
 
+pub fn cache() -> PathBuf {
+    env::var("YARN_TEST_CACHE").unwrap_or_else(|_| format!("/var/tmp/wharf-yarn-tests-{}", Uid::current())).into()
+}
+
 fn cached(name: &str) -> PathBuf {
-    let cache = env::var("YARN_TEST_CACHE").unwrap_or_else(|_| format!("/var/tmp/wharf-yarn-tests-{}", Uid::current()));
-    let path = PathBuf::from(cache).join(name);
+    let path = cache().join(name);
     assert!(path.exists(), "{} is missing: run tests/yarn/install", path.display());
     path
 }

@@ -1,7 +1,11 @@
 //! Drives `java/Master.java`, which lists the calls and their arguments.
 
 use std::{
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
     io::{BufRead, BufReader, Write},
+    os::unix::fs::symlink,
+    path::PathBuf,
     process::{ChildStdin, ChildStdout, Stdio},
 };
 
@@ -36,14 +40,29 @@ pub struct Failure {
 }
 
 impl Cluster {
+    /// Compiles the master once for each state of its sources and each Hadoop.
+    fn compile_master(&self) -> PathBuf {
+        let sources = ["Master", "Grants", "Launches"].map(|class| installed::source(&format!("java/{class}.java")));
+        let mut hasher = DefaultHasher::new();
+        (sources.each_ref().map(|path| fs::read(path).unwrap()), installed::hadoop(), installed::java_home())
+            .hash(&mut hasher);
+        let classes = installed::cache().join(format!("master-{:016x}", hasher.finish()));
+        if !classes.exists() {
+            let partial = tempfile::Builder::new().prefix("partial.").tempdir_in(installed::cache()).unwrap();
+            let mut javac = self.command("javac");
+            javac.args(["-Xlint:all", "-Werror", "-proc:none", "-cp", &self.classpath(), "-d"]).arg(partial.path());
+            javac.args(self.jvm_flags().iter().map(|flag| format!("-J{flag}")));
+            self.spawn("javac", javac.args(sources)).succeed();
+            // Another test may have been quicker.
+            assert!(fs::rename(&partial, &classes).is_ok() || classes.exists());
+        }
+        classes
+    }
+
     /// Submits an application and registers as its master.
     pub fn master(&self) -> Master {
         if !self.root.join("classes").exists() {
-            let mut javac = self.command("javac");
-            javac.args(["-Xlint:all", "-Werror", "-proc:none", "-d", "classes", "-cp", &self.classpath()]);
-            javac.args(self.jvm_flags().iter().map(|flag| format!("-J{flag}")));
-            javac.args(["Master", "Grants", "Launches"].map(|class| installed::source(&format!("java/{class}.java"))));
-            self.spawn("javac", &mut javac).succeed();
+            symlink(self.compile_master(), self.root.join("classes")).unwrap();
         }
         let mut java = self.java("Master");
         java.stdin(Stdio::piped()).stdout(Stdio::piped());

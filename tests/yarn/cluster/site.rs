@@ -96,6 +96,7 @@ fn mapreduce(cluster: &Cluster) -> Site {
         .set("mapreduce.application.classpath", cluster.classpath())
         .set("mapreduce.client.completion.pollinterval", 200)
         .set("yarn.app.mapreduce.am.staging-dir", shared(cluster, "staging"))
+        .set("yarn.app.mapreduce.am.scheduler.heartbeat.interval-ms", 250)
         .set("yarn.app.mapreduce.am.resource.mb", 1024)
         .set("yarn.app.mapreduce.am.command-opts", &jvm)
         .set("mapreduce.task.io.sort.mb", 16);
