@@ -82,10 +82,11 @@ pub fn shuffle(cluster: &Cluster, node: &mut Node) -> Figures {
     index.extend(u64::from(crc32fast::hash(&index)).to_be_bytes());
     let attempt = master.application.replace("application", "attempt");
     let maps: Vec<String> = (0..20).map(|map| format!("{attempt}_m_{map:06}_0")).collect();
+    let output = noise((large + small) as usize);
     for map in &maps {
         let directory = user.join("appcache").join(&master.application).join("output").join(map);
         fs::create_dir_all(&directory).unwrap();
-        fs::write(directory.join("file.out"), noise((large + small) as usize)).unwrap();
+        fs::write(directory.join("file.out"), &output).unwrap();
         fs::write(directory.join("file.out.index"), &index).unwrap();
     }
     nix::unistd::sync();

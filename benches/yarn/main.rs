@@ -46,6 +46,8 @@ fn measure(kind: Kind, hdfs: bool, benchmark: Benchmark) -> Figures {
     let settings = [
         ("yarn.log-aggregation-enable", "false"),
         ("yarn.nodemanager.resource.memory-mb", "13312"),
+        // The default. With a queue, stock would run only as many containers as it has vcores.
+        ("yarn.nodemanager.opportunistic-containers-max-queue-length", "0"),
         // Work on Wharf always survives its daemon. These give stock the same.
         ("yarn.nodemanager.recovery.enabled", "true"),
         ("yarn.nodemanager.address", "${yarn.nodemanager.hostname}:8041"),

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use super::{Cause, Ended, pool::Pool, remove::discard, scope::Holder, stamp::Stamp};
+use super::{Cause, Ended, copies::Recipe, pool::Pool, remove::discard, scope::Holder, stamp::Stamp};
 
 const FORMAT: u32 = 1;
 /// Kept for users and the node, however small they are.
@@ -33,11 +33,15 @@ pub struct Key {
     /// A digest, since a URL may hold a secret.
     url: String,
     pub checksum: Option<String>,
+    /// It is needed only until it has been copied, so it is neither synced nor recorded.
+    #[serde(skip)]
+    pub passing: bool,
 }
 
 impl Key {
-    pub fn new(holder: Holder, url: &Url, checksum: Option<String>) -> Self {
-        Self { holder, url: hex::encode(Sha256::digest(url.as_str())), checksum }
+    pub fn new(url: &Url, recipe: &Recipe) -> Self {
+        let url = hex::encode(Sha256::digest(url.as_str()));
+        Self { holder: recipe.holder.clone(), url, checksum: recipe.checksum.clone(), passing: recipe.yarn.is_some() }
     }
 }
 
@@ -171,7 +175,7 @@ impl Downloads {
     ) -> Result<Arc<Download>, Cause> {
         let keep = version.is_some() || key.checksum.is_some();
         let record = Record { format: FORMAT, key, version, stamp: Stamp::of(&File::open(slot.data())?)? };
-        if keep {
+        if keep && !record.key.passing {
             fs::write(slot.path.join(RECORD), serde_json::to_vec(&record).map_err(io::Error::from)?)?;
         }
         let download = Arc::new(Download { slot, record });

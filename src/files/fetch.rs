@@ -43,6 +43,8 @@ pub struct Fetch<'a> {
     /// Does not exist yet.
     pub destination: &'a Path,
     pub meter: Meter<'a>,
+    /// Whether what is saved must reach the disk.
+    sync: bool,
 }
 
 pub enum Fetched {
@@ -54,7 +56,7 @@ pub enum Fetched {
 }
 
 impl Fetch<'_> {
-    /// Writes one file, at or beneath the destination, through to the disk.
+    /// Writes one file, at or beneath the destination.
     pub fn save(&mut self, path: &Path, content: &mut dyn Read) -> Result<(), Cause> {
         let mut file = File::create_new(path)?;
         self.meter.count(1, 0)?;
@@ -63,7 +65,10 @@ impl Fetch<'_> {
         file.set_permissions(Permissions::from_mode(0o755))?;
         // Dated back, so that a write within the same tick of the clock still shows.
         file.set_modified(SystemTime::now() - Duration::from_secs(2))?;
-        Ok(file.sync_all()?)
+        if self.sync {
+            file.sync_all()?;
+        }
+        Ok(())
     }
 }
 
@@ -103,7 +108,7 @@ impl Fetcher {
         recipe: &Recipe,
         progress: &(dyn Fn(String) + Sync),
     ) -> Result<Arc<Download>, Arc<Cause>> {
-        let key = Key::new(recipe.holder.clone(), url, recipe.checksum.clone());
+        let key = Key::new(url, recipe);
         if let Some(download) = key.checksum.as_ref().and_then(|_| self.downloads.find(&key)) {
             return Ok(download);
         }
@@ -170,7 +175,7 @@ impl Flight {
         let slot = downloads.reserve()?;
         let destination = &slot.data();
         let version = known.as_ref().and_then(|known| known.version());
-        let mut fetch = Fetch { url: &self.url, known: version, destination, meter };
+        let mut fetch = Fetch { url: &self.url, known: version, destination, meter, sync: !self.key.passing };
         let source: &dyn Source = if hdfs::SCHEMES.contains(&self.url.scheme()) { hdfs } else { http };
         let Fetched::Saved { version } = source.fetch(&mut fetch)? else { return known.clone().ok_or(Cause::Changed) };
         if let Some(expected) = &self.key.checksum {
