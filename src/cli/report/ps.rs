@@ -1,6 +1,6 @@
 //! `wharf ps`.
 
-use std::{io, thread, time::Duration};
+use std::{collections::BTreeMap, io, thread, time::Duration};
 
 use clap::Args;
 
@@ -16,15 +16,18 @@ use crate::{
     client::Client,
     model::{
         Allocation, AllocationPage, AllocationState, ApplicationPage, Class, ContainerState, ListQuery, Name, Order,
-        Selection, Size, Stream, limits,
+        Selection, Size, Stream, WaitingArray, limits,
     },
     platform::terminal,
 };
 
 const REFRESH: Duration = Duration::from_secs(1);
+/// Queued requests in the plain table. More would only push what runs off the screen.
+const QUEUE_HEAD: usize = 100;
 
 const EXAMPLES: &str = "\
-CPU and MEMORY show what is used, then what is granted.
+CPU and MEMORY show what is used, then what is granted. Of a long queue, the plain table shows only the oldest 100 \
+requests; with --state, -a, -q or --json nothing is left out.
 
 Examples:
   wharf ps --watch
@@ -125,23 +128,25 @@ impl Ps {
 
     /// The table to show, unless another form was asked for and has been printed.
     fn allocations(&self, client: &Client, query: &ListQuery, most: usize) -> Result<Option<Table>> {
-        let mut arrays = Vec::new();
-        let (allocations, next) = pages(query, most, |query| {
-            let mut page = client.allocations(query)?;
-            arrays.append(&mut page.arrays);
-            Ok((page.allocations, page.next))
-        })?;
-        let page = AllocationPage { allocations, arrays, next };
         if self.json {
-            return output::json(&page).map(|()| None);
+            let mut allocations = Vec::new();
+            let (arrays, next) = each_allocation(client, query, most, |allocation| allocations.push(allocation))?;
+            return output::json(&AllocationPage { allocations, arrays, next }).map(|()| None);
         }
         if self.quiet {
-            page.allocations.iter().try_for_each(|allocation| output::line(allocation.id))?;
-            return page.arrays.iter().try_for_each(|array| output::line(array.application)).map(|()| None);
+            let mut ids = String::new();
+            let (arrays, _) = each_allocation(client, query, most, |each| ids += &format!("{}\n", each.id))?;
+            ids.extend(arrays.iter().map(|array| format!("{}\n", array.application)));
+            return output::write(Stream::Stdout, ids.as_bytes()).map(|()| None);
         }
         let mut table = Table::new(&["ID", "NAME", "OWNER", "CLASS", "STATE", "CPU", "MEMORY", "TIME", "COMMAND"]);
-        page.allocations.iter().for_each(|allocation| add_allocation(&mut table, allocation));
-        for array in &page.arrays {
+        let add = |allocation| add_allocation(&mut table, &allocation);
+        let (arrays, left_out) = if self.state.is_none() && !self.all && most == usize::MAX {
+            overview(client, query, add)?
+        } else {
+            (each_allocation(client, query, most, add)?.0, false)
+        };
+        for array in &arrays {
             table.row(&[
                 &array.application,
                 &or_dash(array.name.as_ref()),
@@ -154,12 +159,22 @@ impl Ps {
                 &command(&array.command),
             ]);
         }
-        Ok(Some(table))
+        if !left_out {
+            return Ok(Some(table));
+        }
+        table.print_clipped()?;
+        output::note(format!(
+            "only the oldest {QUEUE_HEAD} queued requests are shown, and the node's queue holds {}; \
+             add --state live to list them all",
+            client.node()?.queue.length
+        ));
+        Ok(None)
     }
 
     fn applications(&self, client: &Client, query: &ListQuery, most: usize) -> Result<Option<Table>> {
-        let (applications, next) =
-            pages(query, most, |query| Ok(client.applications(query).map(|page| (page.applications, page.next))?))?;
+        let mut applications = Vec::new();
+        let fetch = |query: &ListQuery| Ok(client.applications(query).map(|page| (page.applications, page.next))?);
+        let next = pages(query, most, fetch, |application| applications.push(application))?;
         if self.json {
             return output::json(&ApplicationPage { applications, next }).map(|()| None);
         }
@@ -175,22 +190,52 @@ impl Ps {
     }
 }
 
-/// Up to `most` rows, oldest first, and where the next page would begin.
-fn pages<T>(
+/// Visits all that is granted and the head of the queue. Gives the arrays that wait, and whether more is queued.
+fn overview(client: &Client, query: &ListQuery, each: impl FnMut(Allocation)) -> Result<(Vec<WaitingArray>, bool)> {
+    // In this order, one that is granted meanwhile is found twice, and not missed.
+    let head = client.allocations(&ListQuery { state: Selection::Queued, limit: Some(QUEUE_HEAD), ..query.clone() })?;
+    let mut found: BTreeMap<_, _> = head.allocations.into_iter().map(|queued| (queued.number(), queued)).collect();
+    let granted = ListQuery { state: Selection::Granted, ..query.clone() };
+    each_allocation(client, &granted, usize::MAX, |granted| _ = found.insert(granted.number(), granted))?;
+    found.into_values().for_each(each);
+    Ok((head.arrays, head.next.is_some()))
+}
+
+/// Like [`pages`], and also gives the arrays that wait.
+fn each_allocation(
+    client: &Client,
     query: &ListQuery,
     most: usize,
+    each: impl FnMut(Allocation),
+) -> Result<(Vec<WaitingArray>, Option<u64>)> {
+    let mut arrays = Vec::new();
+    let fetch = |query: &ListQuery| {
+        let mut page = client.allocations(query)?;
+        arrays.append(&mut page.arrays);
+        Ok((page.allocations, page.next))
+    };
+    pages(query, most, fetch, each).map(|next| (arrays, next))
+}
+
+/// Visits up to `most` rows, oldest first, and says where the next page would begin.
+fn pages<T>(
+    query: &ListQuery,
+    mut most: usize,
     mut fetch: impl FnMut(&ListQuery) -> Result<(Vec<T>, Option<u64>)>,
-) -> Result<(Vec<T>, Option<u64>)> {
-    let (mut query, mut rows) = (query.clone(), Vec::new());
+    mut each: impl FnMut(T),
+) -> Result<Option<u64>> {
+    let (mut query, mut newest) = (query.clone(), Vec::new());
     loop {
-        query.limit = Some(limits::PAGE.min(most - rows.len()));
+        query.limit = Some(limits::PAGE.min(most));
         let (page, next) = fetch(&query)?;
-        rows.extend(page);
-        if next.is_none() || rows.len() >= most {
-            if query.order == Order::Newest {
-                rows.reverse();
-            }
-            return Ok((rows, next));
+        most = most.saturating_sub(page.len());
+        match query.order {
+            Order::Oldest => page.into_iter().for_each(&mut each),
+            Order::Newest => newest.extend(page),
+        }
+        if next.is_none() || most == 0 {
+            newest.into_iter().rev().for_each(each);
+            return Ok(next);
         }
         query.after = next;
     }

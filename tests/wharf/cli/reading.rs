@@ -38,6 +38,31 @@ fn ps_lists_every_page_or_only_the_newest() {
 }
 
 #[test]
+fn ps_shows_what_runs_and_the_head_of_a_long_queue_and_says_so() {
+    let daemon = Daemon::start();
+    daemon.wharf(["alloc", "--cpu", "3"]).ok();
+    let queue = |count| {
+        (0..count).for_each(|_| {
+            _ = daemon.http("POST /v1/allocations", r#"{"reusable": true, "resources": {"cpu": 4}}"#).is(201)
+        })
+    };
+    queue(100);
+    let whole = daemon.wharf(["ps"]);
+    assert_eq!((whole.ok().matches("queued").count(), whole.stderr.as_str()), (100, ""));
+
+    queue(20);
+    let newest = daemon.wharf(["alloc", "--cpu", "1", "--priority", "1"]).line();
+    let table = daemon.wharf(["ps"]).says("holds 120; add --state live").ok();
+    assert_eq!((table.matches("queued").count(), table.matches("active").count()), (100, 2));
+    assert!(table.lines().last().unwrap().starts_with(&newest));
+    for (option, lines) in [(&["--state", "live"][..], 123), (&["-a"], 123), (&["-q"], 122)] {
+        let all = daemon.wharf([&["ps"], option].concat());
+        assert_eq!((all.ok().lines().count(), all.stderr.as_str()), (lines, ""));
+    }
+    assert_eq!(daemon.wharf(["ps", "--json"]).json::<AllocationPage>().allocations.len(), 122);
+}
+
+#[test]
 fn users_text_cannot_drive_the_terminal() {
     let daemon = Daemon::start();
     daemon.wharf(["alloc", "--cpu", "4"]).ok();
