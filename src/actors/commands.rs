@@ -216,10 +216,11 @@ fn add(launcher: &Rc<Launcher>, id: AllocationId, new: &NewContainer) -> Result<
     if new.spec.is_process_less() || !reusable {
         queue::tell(launcher, queue::Changed(id));
     }
-    if let Some(name) = dropped {
-        let dropped = ContainerId { allocation: id, name };
-        let directories = [launcher.layout.container_logs(&dropped), launcher.layout.container_work(&dropped)];
-        tokio::task::spawn_blocking(move || directories.iter().for_each(|directory| _ = remove_tree(directory)));
+    if !dropped.is_empty() {
+        let (layout, ids) =
+            (launcher.layout.clone(), dropped.into_iter().map(move |name| ContainerId { allocation: id, name }));
+        let directories = ids.flat_map(move |id| [layout.container_logs(&id), layout.container_work(&id)]);
+        tokio::task::spawn_blocking(move || directories.for_each(|directory| _ = remove_tree(&directory)));
     }
     Ok((container.name, false))
 }

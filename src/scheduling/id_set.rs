@@ -35,6 +35,8 @@ impl IdSet {
             ids = ids.start.min(range.start)..ids.end.max(range.end);
         }
         self.len += ids.end - ids.start;
+        // Most rows have one range, and would get room for four.
+        self.ranges.reserve_exact(usize::from(self.ranges.is_empty()));
         self.ranges.insert(first, ids);
     }
 

@@ -147,7 +147,8 @@ pub(super) struct Ask {
 impl Ask {
     pub fn new(policy: &Policy, row: AllocationId, demand: Arc<Demand>) -> Self {
         let (cpu, memory) = (signed(demand.resources.cpu.0), signed(demand.resources.memory_bytes));
-        let mut claims = Vec::new();
+        // Most claim only CPU and memory, and a long queue holds many of these.
+        let mut claims = Vec::with_capacity(2);
         let mut claim =
             |applies: bool, limit, amount| claims.extend((applies && amount > 0).then_some((limit, amount)));
 

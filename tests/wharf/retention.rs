@@ -33,6 +33,28 @@ fn files_go_with_their_record_and_live_work_keeps_its_own() {
 }
 
 #[test]
+fn a_live_allocation_drops_its_oldest_finished_containers_and_their_logs() {
+    let mut daemon = Daemon::start();
+    let id = daemon.wharf(["alloc"]).line();
+    let path = format!("POST /v1/allocations/{id}/containers");
+    let exec = |command: &str| {
+        _ = daemon.http(&format!("{path}?wait=finished"), format!(r#"{{"command": ["{command}"]}}"#)).is(201)
+    };
+    exec("echo");
+    daemon.http(&path, r#"{"command": ["sleep", "999"]}"#).is(201);
+    (0..2).for_each(|_| exec("echo"));
+    let logs = daemon.layout().logs().join(&id);
+    assert!(logs.join("c3").exists());
+    (4..1_060).for_each(|_| exec("true"));
+    until("the logs are gone", || !logs.join("c3").exists());
+    assert!(logs.join("main").exists());
+
+    daemon.kill_and_restart();
+    let names: Vec<_> = daemon.allocation(&id).containers.iter().map(|each| each.name.to_string()).collect();
+    assert_eq!((names.len(), names[..3].join(" ")), (1_010, "main c1 c52".into()));
+}
+
+#[test]
 fn over_the_size_limit_the_earliest_to_finish_lose_their_files() {
     let daemon = Daemon::builder().setting("max_history_size", "1M").start();
     let live = submit(&daemon, 2_000, "exec sleep 999");

@@ -81,7 +81,7 @@ impl State {
         let mut copies = Vec::new();
         for id in &unsaved.allocations {
             let Some(slot) = self.slots.get_mut(id) else { continue };
-            let (entry, finished) = (&slot.entry, is_history(&slot.entry.allocation));
+            let (entry, finished) = (&*slot.entry, is_history(&slot.entry.allocation));
             let stored = std::mem::replace(&mut slot.stored, !finished);
             copies.push(if finished {
                 let plan = self.arrays.get(&entry.allocation.row()).map(|array| array.plan.clone());

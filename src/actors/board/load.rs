@@ -32,6 +32,7 @@ impl State {
             granted: Default::default(),
             receipts: Default::default(),
             environments: Default::default(),
+            specs: Default::default(),
             meta: Meta::default(),
             marks: Marks::new(),
             unsaved: Default::default(),
@@ -86,13 +87,14 @@ impl Board {
         self.scan(Kind::Live.all(), false, |key, value| {
             let id = AllocationId(keys::number(key));
             if !keys::is_container(key) {
-                let allocation: AllocationRecord = serde_json::from_slice(value)?;
+                let mut allocation: AllocationRecord = serde_json::from_slice(value)?;
+                state.specs.share(&mut allocation);
                 state.receipts.extend(allocation.receipt.map(|receipt| (receipt.key, id.0)));
                 state.granted.extend(allocation.is_granted().then_some(id));
                 state.slots.insert(
                     id,
                     Slot {
-                        entry: Entry { allocation, containers: Vec::with_capacity(1) },
+                        entry: Box::new(Entry { allocation, containers: Vec::with_capacity(1) }),
                         stored: true,
                         awaits_sync: true,
                     },

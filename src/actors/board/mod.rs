@@ -16,6 +16,7 @@ mod listing;
 mod load;
 mod lookup;
 mod marks;
+mod specs;
 mod state;
 mod views;
 mod watch;

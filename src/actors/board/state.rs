@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Array, Signals, commit::Unsaved, counters::Counters, environments::Environments, events::Events, keys,
-    marks::Marks, watch::Watchers,
+    marks::Marks, specs::Specs, watch::Watchers,
 };
 use crate::{
     model::{
@@ -24,6 +24,9 @@ use crate::{
     },
     platform::clock,
 };
+
+/// Finished containers go this many at a time, since each turn moves all the others and wakes a thread.
+const DROPPED_AT_ONCE: usize = 50;
 
 /// What the store keeps about the node itself.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -40,7 +43,8 @@ pub struct Meta {
 }
 
 pub(super) struct Slot {
-    pub entry: Entry,
+    /// Boxed, since ids that only rise leave the map's nodes half empty.
+    pub entry: Box<Entry>,
     /// The store has it, or is about to, under its live keys.
     pub stored: bool,
     /// It was granted with no mark on disk, so the grant must be saved before anything starts.
@@ -58,6 +62,7 @@ pub struct State {
     /// The number of what each kept receipt was given for.
     pub(super) receipts: HashMap<Digest, u64>,
     pub(super) environments: Environments,
+    pub(super) specs: Specs,
     pub(super) meta: Meta,
     pub(super) marks: Marks,
     pub(super) unsaved: Unsaved,
@@ -79,7 +84,7 @@ pub struct State {
 
 impl State {
     pub fn entry(&self, id: AllocationId) -> Option<&Entry> {
-        self.slots.get(&id).map(|slot| &slot.entry)
+        self.slots.get(&id).map(|slot| &*slot.entry)
     }
 
     /// Like [`Self::entry`], and also a task that still waits in its array.
@@ -92,11 +97,11 @@ impl State {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.slots.values().map(|slot| &slot.entry)
+        self.slots.values().map(|slot| &*slot.entry)
     }
 
     pub fn entries_in(&self, ids: std::ops::Range<u64>) -> impl DoubleEndedIterator<Item = &Entry> {
-        self.slots.range(AllocationId(ids.start)..AllocationId(ids.end.max(ids.start))).map(|(_, slot)| &slot.entry)
+        self.slots.range(AllocationId(ids.start)..AllocationId(ids.end.max(ids.start))).map(|(_, slot)| &*slot.entry)
     }
 
     /// Those that hold resources.
@@ -133,12 +138,13 @@ impl State {
         self.receipts.extend(entry.allocation.receipt.map(|receipt| (receipt.key, id.0)));
         let stored = self.slots.get(&id).is_some_and(|slot| slot.stored);
         self.unsaved().containers.extend(entry.containers.iter().map(|container| (id, container.number)));
-        self.slots.insert(id, Slot { entry, stored, awaits_sync: false });
+        self.slots.insert(id, Slot { entry: Box::new(entry), stored, awaits_sync: false });
         self.allocation_changed(id);
     }
 
     /// Puts a new request on the board.
-    pub fn insert(&mut self, entry: Entry) {
+    pub fn insert(&mut self, mut entry: Entry) {
+        self.specs.share(&mut entry.allocation);
         let (id, application) = (entry.allocation.id, entry.allocation.application);
         self.change_application(application, |application| application.admit(id.alone()));
         self.put(entry);
@@ -236,21 +242,20 @@ impl State {
         self.wake(id.allocation.alone());
     }
 
-    /// Adds a container, and says which old finished one was dropped to make room.
-    pub fn add_container(&mut self, id: AllocationId, record: ContainerRecord) -> Option<Name> {
-        let containers = &mut self.slots.get_mut(&id)?.entry.containers;
-        let number = record.number;
+    /// Adds a container, and says which old finished ones were dropped to make room.
+    pub fn add_container(&mut self, id: AllocationId, record: ContainerRecord) -> Vec<Name> {
+        let Some(slot) = self.slots.get_mut(&id) else { return Vec::new() };
+        let (containers, number) = (&mut slot.entry.containers, record.number);
         containers.insert(containers.partition_point(|other| other.number < number), record);
         let finished = |container: &ContainerRecord| container.is_finished();
-        let full = containers.len() > limits::FINISHED_CONTAINERS
-            && containers.iter().filter(|container| finished(container)).count() > limits::FINISHED_CONTAINERS;
+        let most = limits::FINISHED_CONTAINERS + DROPPED_AT_ONCE;
+        let full = containers.len() > most && containers.iter().filter(|container| finished(container)).count() > most;
         // The first stays, since it is often the one that the allocation was made for.
-        let oldest = containers.iter().skip(1).position(finished).filter(|_| full);
-        let dropped = oldest.map(|index| containers.remove(index + 1));
+        let oldest = full.then(|| containers.extract_if(1.., |container| finished(container)).take(DROPPED_AT_ONCE));
+        let dropped: Vec<_> = oldest.into_iter().flatten().collect();
         self.unsaved().containers.insert((id, number));
-        let dropped = dropped?;
-        self.unsaved().raw.insert(keys::container(id.0, dropped.number), None);
-        Some(dropped.name)
+        self.unsaved().raw.extend(dropped.iter().map(|record| (keys::container(id.0, record.number), None)));
+        dropped.into_iter().map(|record| record.name).collect()
     }
 
     /// What a container is waiting for. It is dropped when the container's state changes.

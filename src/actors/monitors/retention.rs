@@ -9,12 +9,14 @@ use super::{blocking, disk::Disk};
 use crate::{
     actors::{Node, board::BoardError, supervision::supervised},
     model::{Moment, Timestamp},
-    platform::clock,
+    platform::{clock, helper},
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Sweeping environments reads the whole history, so it gets this small a share of the time.
 const SWEEP_REST: u32 = 1_000;
+/// Fewer events than this leave too little free memory behind to be worth giving back.
+const BURST: u64 = 1_000;
 
 pub struct Retention {
     node: Node,
@@ -22,13 +24,26 @@ pub struct Retention {
     sweep_owed: bool,
     next_sweep: Moment,
     disk: Arc<Mutex<Disk>>,
+    /// The last event as of the previous pass, and as of the last trim of the heap.
+    seen: u64,
+    trimmed: u64,
 }
 
 supervised!(Retention, rest);
 
 impl Retention {
     pub fn new(node: Node) -> Self {
-        Self { node, sweep_owed: true, next_sweep: Moment::default(), disk: Arc::default() }
+        Self { node, sweep_owed: true, next_sweep: Moment::default(), disk: Arc::default(), seen: 0, trimmed: 0 }
+    }
+
+    /// The allocator keeps all that a burst of work needed, until it is told that the burst is over.
+    fn trim_after_burst(&mut self) {
+        let latest = self.node.board.lock().last_event();
+        let recent = latest - std::mem::replace(&mut self.seen, latest);
+        if recent < BURST && latest - self.trimmed >= BURST {
+            self.trimmed = latest;
+            helper::trim_heap();
+        }
     }
 
     fn rest(&mut self, context: &mut Context<Self>) {
@@ -42,6 +57,7 @@ impl Retention {
                     }
                     Err(error) => tracing::warn!("could not drop old records: {error}"),
                 }
+                this.trim_after_burst();
                 this.rest(context);
             }));
         });
