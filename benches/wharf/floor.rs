@@ -22,6 +22,8 @@ pub const ROUNDS: usize = 5;
 pub const ENVIRONMENT: [(&str, &str); 3] = [("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"), ("HOME", "/tmp"), ("LANG", "C")];
 /// Between two samples of a latency, so that each finds the machine idle.
 const PAUSE: Duration = Duration::from_millis(5);
+/// HyperQueue spaces its rounds of scheduling, so a submit that follows another sooner waits for the next round.
+pub const LONG_PAUSE: Duration = Duration::from_millis(150);
 
 /// Runs a program, by its full path, to a successful end with `posix_spawn` and `waitpid`.
 pub struct Spawn(Vec<CString>, Vec<CString>);
@@ -96,12 +98,16 @@ pub fn rates(rounds: usize, mut rate: impl FnMut() -> Outcome<f64>) -> Outcome<B
 }
 
 /// Times `work` and a direct spawn in turn, each on an idle machine.
-pub fn latencies(samples: usize, mut work: impl FnMut() -> Outcome) -> Outcome<Beside> {
+pub fn latencies(samples: usize, work: impl FnMut() -> Outcome) -> Outcome<Beside> {
+    latencies_after(PAUSE, samples, work)
+}
+
+pub fn latencies_after(pause: Duration, samples: usize, mut work: impl FnMut() -> Outcome) -> Outcome<Beside> {
     let (spawn, mut beside) = (Spawn::new(&[TRUE], &[]), Beside { own: Vec::new(), floor: Vec::new(), is_rate: false });
     for _ in 0..samples {
-        thread::sleep(PAUSE);
+        thread::sleep(pause);
         beside.floor.push(time(|| spawn.run())?);
-        thread::sleep(PAUSE);
+        thread::sleep(pause);
         beside.own.push(time(&mut work)?);
     }
     Ok(beside)

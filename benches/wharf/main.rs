@@ -23,6 +23,8 @@ type Benchmark = fn() -> support::Outcome;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("rate", launching::rate),
     ("requests", launching::requests),
+    ("execs", launching::execs),
+    ("mixed", launching::mixed),
     ("latency", launching::latency),
     ("peers", peers::all),
     ("threads", launching::threads),

@@ -11,7 +11,7 @@ use std::{
 };
 
 use crate::{
-    floor::{ROUNDS, SLOTS, TRUE, command, latencies, per_second, rate_of, rates, time},
+    floor::{LONG_PAUSE, ROUNDS, SLOTS, TRUE, command, latencies, latencies_after, per_second, rate_of, rates, time},
     probes,
     support::{Outcome, report},
 };
@@ -109,7 +109,7 @@ fn hyperqueue(peer: &Peer) -> Outcome {
         |options: &[&str]| peer.own(&[&["submit", "--stdout", "none", "--stderr", "none"], options, &[TRUE]].concat());
     submit(&["--wait"])?;
     peer.idle_memory("HyperQueue", "hq");
-    report("HyperQueue: submit and wait", latencies(100, || submit(&["--wait"]))?);
+    report("HyperQueue: submit and wait", latencies_after(LONG_PAUSE, 40, || submit(&["--wait"]))?);
     report(
         "HyperQueue: array, 2 slots",
         rates(ROUNDS, || per_second(5_000, || submit(&["--wait", "--array", "1-5000"])))?,

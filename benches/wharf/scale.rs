@@ -45,10 +45,10 @@ fn everyday(daemon: &Daemon, what: &str, id: &str) -> Outcome {
     Ok(())
 }
 
-/// Separate requests of mixed sizes and priorities.
-fn submit_many(daemon: &Daemon, command: &[&str]) -> Outcome<f64> {
+/// Separate requests of mixed sizes and priorities, each with a command of its own.
+fn submit_many(daemon: &Daemon) -> Outcome<f64> {
     rate_of(MANY, 16, || {
-        let mut mixed = task(command);
+        let mut mixed = task(&[TRUE, &fastrand::u32(..).to_string()]);
         mixed["resources"] = json!({"cpu": fastrand::u8(1..=2), "memory": format!("{}M", 64 * fastrand::u32(1..=16))});
         mixed["priority"] = fastrand::i32(-2..=0).into();
         with_own_client(daemon, |client| Ok(client.allocate(&request(mixed)).map(drop)?))
@@ -78,7 +78,7 @@ pub fn small() -> Outcome {
 pub fn queued() -> Outcome {
     let mut daemon = two_slots(&[])?;
     let blocker = daemon.wharf(&["submit", "--cpu", "2", "--time-limit", "1h", "--", "/bin/sleep", "1000"])?;
-    report("queueing 100,000 separate requests", format!("{:.0}/s", submit_many(&daemon, &[TRUE])?));
+    report("queueing 100,000 separate requests", format!("{:.0}/s", submit_many(&daemon)?));
     everyday(&daemon, "100,000 queued", blocker.trim())?;
     report("100,000 queued: PSS", format!("{:.0} MiB", crate::probes::pss_kib(&daemon.processes()) / 1_024.0));
     daemon.kill()?;
@@ -88,7 +88,7 @@ pub fn queued() -> Outcome {
 
 pub fn finished() -> Outcome {
     let mut daemon = roomy()?;
-    submit_many(&daemon, &[TRUE])?;
+    submit_many(&daemon)?;
     while daemon.client.node()?.allocated.cpu.0 > 0 {
         thread::sleep(Duration::from_millis(100));
     }
@@ -127,6 +127,7 @@ pub fn logs() -> Outcome {
         "yes a line of a log that is quite usual | head -c 1G",
     ])?;
     timed(&daemon, "a 1 GiB log", &["logs", large.trim()])?;
+    timed(&daemon, "a 1 GiB log", &["logs", &format!("{}/main", large.trim())])?;
     timed(&daemon, "a 1 GiB log", &["logs", "--tail", "100", large.trim()])?;
 
     let gated =

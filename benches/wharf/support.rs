@@ -3,6 +3,8 @@
 use std::{
     error::Error,
     fmt::Display,
+    fs::{File, Permissions},
+    os::unix::fs::PermissionsExt,
     path::Path,
     process::{Child, Command},
     thread,
@@ -34,10 +36,15 @@ impl Daemon {
     }
 
     pub fn start_with(flags: &[&str], variables: &[(&str, &str)]) -> Outcome<Self> {
-        let state_dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        Self::start_in(env!("CARGO_TARGET_TMPDIR").as_ref(), flags, variables)
+    }
+
+    pub fn start_in(parent: &Path, flags: &[&str], variables: &[(&str, &str)]) -> Outcome<Self> {
+        let state_dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o711)).tempdir_in(parent)?;
         let mut start = floor::command(&[&[WHARF, "daemon", "--config", "/dev/null"], flags].concat());
         // The shortest grace at which keepers check no more often than they do by default.
-        start.env("WHARF_STATE_DIR", state_dir.path()).env("WHARF_LEAK_GRACE", "2m").env("WHARF_LOG_LEVEL", "error");
+        start.env("WHARF_STATE_DIR", state_dir.path()).env("WHARF_LEAK_GRACE", "2m");
+        start.stderr(File::create(state_dir.path().join("stderr"))?);
         let process = start.envs(variables.iter().copied()).spawn()?;
         let daemon = Self { client: Client::local(state_dir.path()), process, start, state_dir };
         daemon.until_it_answers().map(|()| daemon)
