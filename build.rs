@@ -1,11 +1,42 @@
 //! Every `wharf run` pays for loading the binary, so it is linked to load quickly.
 
-fn main() {
+use std::{env, fs, io, path::Path};
+
+const ORDER: &str = "link-order.txt";
+
+fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
-    if std::env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|env| env == "gnu") {
-        // At a fixed address there are no relocations to apply, and so no pages to copy.
-        println!("cargo::rustc-link-arg-bins=-no-pie");
-        // With the unwinder linked in, there is one shared library fewer to find and map.
-        println!("cargo::rustc-link-arg-bins=-Wl,--push-state,--whole-archive,-Bstatic,-lgcc_eh,--pop-state");
+    if setting("CARGO_CFG_TARGET_ENV") != "gnu" {
+        return Ok(());
     }
+    // At a fixed address there are no relocations to apply, and so no pages to copy.
+    link("-no-pie");
+    // With the unwinder and `pow` linked in, libc is the only shared library to find and map.
+    link("-Wl,--push-state,--whole-archive,-Bstatic,-lgcc_eh,--pop-state");
+    link("-Wl,--defsym=pow=wharf_pow");
+    // Of the linkers that someone may have chosen, mold and gold can't read the script.
+    let chosen = setting("CARGO_ENCODED_RUSTFLAGS") + &setting("RUSTC_LINKER");
+    if setting("PROFILE") == "release" && !chosen.contains("mold") && !chosen.contains("gold") {
+        gather_what_runs()?;
+    }
+    Ok(())
+}
+
+/// Everyday use runs a small part of the code. Side by side, that part takes far fewer pages and page faults.
+fn gather_what_runs() -> io::Result<()> {
+    println!("cargo::rerun-if-changed={ORDER}");
+    let rule = |stem| format!("*(.text.{stem}* .text.unlikely.{stem}*)\n");
+    let rules: String = fs::read_to_string(ORDER)?.lines().map(rule).collect();
+    let script = Path::new(&setting("OUT_DIR")).join("order.ld");
+    fs::write(&script, format!("SECTIONS {{ .text.everyday : {{\n{rules}}} }} INSERT BEFORE .text;\n"))?;
+    link(&format!("-T{}", script.display()));
+    Ok(())
+}
+
+fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_default()
+}
+
+fn link(argument: &str) {
+    println!("cargo::rustc-link-arg-bins={argument}");
 }

@@ -7,6 +7,7 @@ pub mod directory;
 pub mod helper;
 pub mod interrupts;
 pub mod isolation;
+mod linking;
 pub mod machine;
 pub mod process;
 pub mod pty;
