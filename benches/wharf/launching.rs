@@ -163,7 +163,7 @@ pub fn latency() -> Outcome {
 
     let held = daemon.client.allocate(&request(json!({"reusable": true, "resources": {"memory": "256M"}})))?.id;
     let body = container(&[TRUE]);
-    let exec = || exec_to_end(&daemon.client, &held, &body);
+    let exec = || exec_to_end(&daemon.client, held, &body);
     report("API exec in a held allocation, to its end", latencies(SAMPLES, exec)?);
     let exec = wharf(&["exec", &held.to_string(), "--", TRUE]);
     report("wharf exec ALLOC -- /bin/true", latencies(SAMPLES, || exec.run())?);
