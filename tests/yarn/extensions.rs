@@ -264,6 +264,34 @@ fn a_transient_node_hands_back_long_lived_work_and_a_full_queue_its_surplus() {
 }
 
 #[test]
+fn a_container_that_fails_says_why_and_leaves_the_others_alone() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let [bystander, docker, foreign, hog] = master.grants(&node, 4, 64).try_into().unwrap();
+        master.start(&bystander, "sleep 600");
+
+        let launch = json!({"commands": ["true"], "env": {"YARN_CONTAINER_RUNTIME_TYPE": "docker"}});
+        let refusal = master.on(&docker, "start", launch).unwrap_err();
+        assert!(refusal.message.contains("YARN_CONTAINER_RUNTIME_TYPE"), "{refusal:?}");
+        let resources = json!({"link": {"url": "s3a://bucket/file", "timestamp": 1}});
+        master.on(&foreign, "start", json!({"commands": ["true"], "resources": resources})).unwrap();
+        master.start(
+            &hog,
+            "exec /usr/bin/python3 -c 'import time; held = bytearray([1]) * (400 << 20); time.sleep(600)'",
+        );
+        for (container, exit, words) in
+            [(foreign, -1000, &["`s3a:`"][..]), (hog, -104, &["limit is 64 MiB", "its peak was"])]
+        {
+            let status = master.completed(&container);
+            let diagnostics = status["diagnostics"].as_str().unwrap();
+            assert!(status["exit"] == exit && words.iter().all(|word| diagnostics.contains(word)), "{status}");
+        }
+        assert_eq!(master.status(&bystander)["sub_state"], "RUNNING");
+    });
+}
+
+#[test]
 fn the_newest_of_the_queue_are_shed_down_to_the_resourcemanagers_limit() {
     let settings = vec![
         ("yarn.resourcemanager.nm-container-queuing.min-queue-length", "2".into()),

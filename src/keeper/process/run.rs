@@ -232,7 +232,14 @@ pub(super) fn outcome(end: TreeEnd, cause: Option<Cause>, memory_bytes: u64) -> 
             Reason::Oom,
             match (end.memory_bytes, memory_bytes) {
                 (0, 0) => "killed because the machine ran out of memory".into(),
-                (0, limit) => format!("ran out of memory; its allocation's limit is {}", Size(limit).rounded()),
+                (0, limit) => {
+                    let peak = end.peak_bytes.map(|peak| format!(", and its peak was {}", Size(peak).rounded()));
+                    format!(
+                        "ran out of memory; its allocation's limit is {}{}",
+                        Size(limit).rounded(),
+                        peak.unwrap_or_default()
+                    )
+                }
                 (own, _) => format!("ran out of memory; its limit is {}", Size(own).rounded()),
             },
         ),

@@ -138,6 +138,12 @@ impl<'a> CgroupCell<'a> {
         Ok(tree)
     }
 
+    /// Capped at the limit, since a leaf remembers earlier tenants, which may have had a higher one.
+    fn peak_bytes(&self, leaf: &Leaf) -> Option<u64> {
+        let file = self.open(&leaf.name, self.cgroups.peak_file()).ok()?;
+        reread(&file, |text| text.trim().parse().ok()).map(|peak: u64| peak.min(self.limits.memory_bytes))
+    }
+
     fn index(&self, tree: Tree) -> usize {
         self.trees.iter().position(|each| each.leaf.key == tree.key).expect("a tree is not used after `finish`")
     }
@@ -259,13 +265,14 @@ impl Cell for CgroupCell<'_> {
     fn finish(&mut self, tree: Tree) -> TreeEnd {
         let Occupied { leaf, status, disturbed, .. } = self.trees.swap_remove(self.index(tree));
         let kills = reread(&leaf.events, |text| Some(value_of(text, "oom_kill")));
-        let memory_bytes = leaf.memory_bytes();
+        let (memory_bytes, out_of_memory) = (leaf.memory_bytes(), kills.is_some_and(|kills| kills > 0));
+        let peak_bytes = out_of_memory.then(|| self.peak_bytes(&leaf)).flatten();
         if kills == Some(0) && !disturbed && self.spare.len() < SPARE_LEAVES {
             self.spare.push(leaf);
         } else {
             self.cgroups.remove(&leaf.name);
         }
-        TreeEnd { status, out_of_memory: kills.is_some_and(|kills| kills > 0), memory_bytes }
+        TreeEnd { status, out_of_memory, peak_bytes, memory_bytes }
     }
 
     fn remove(&mut self) {

@@ -50,6 +50,9 @@ pub trait Cgroups {
     /// The file that holds the bytes charged to a cgroup.
     fn charge_file(&self) -> &'static str;
 
+    /// Holds the most that was ever charged. Under v2, kernels before 5.19 lack it.
+    fn peak_file(&self) -> &'static str;
+
     /// The file that holds a cgroup's `oom_kill` count.
     fn events_file(&self) -> &'static str;
 

@@ -83,6 +83,8 @@ pub struct TreeEnd {
     pub status: Option<ExitStatus>,
     /// A process of the tree was killed for want of memory.
     pub out_of_memory: bool,
+    /// The most that it held, if it ran out of memory and that is known.
+    pub peak_bytes: Option<u64>,
     /// The limit that it had of its own, or zero.
     pub memory_bytes: u64,
 }

@@ -37,7 +37,8 @@ struct Followed {
     status: Option<ExitStatus>,
     /// Its own limit, or zero.
     memory_bytes: u64,
-    out_of_memory: bool,
+    /// What it held when it was killed for that.
+    fatal_bytes: Option<u64>,
     /// As of the last look.
     seen: Vec<Stat>,
 }
@@ -117,8 +118,9 @@ fn enforce(trees: &mut [Followed], limit: u64) -> u64 {
     if used > limit {
         let held: Vec<u64> = trees.iter().map(held_bytes).collect();
         used = held.iter().sum();
-        if let Some((largest, _)) = trees.iter_mut().zip(held).max_by_key(|(_, held)| *held).filter(|_| used > limit) {
-            largest.out_of_memory = true;
+        if let Some((largest, held)) = trees.iter_mut().zip(held).max_by_key(|(_, held)| *held).filter(|_| used > limit)
+        {
+            largest.fatal_bytes = largest.fatal_bytes.max(Some(held));
             largest.seen.iter().for_each(|stat| stat.identity().signal(libc::SIGKILL));
         }
     }
@@ -189,7 +191,7 @@ impl Cell for PollingCell {
             reaper_exited: false,
             status: None,
             memory_bytes: program.memory_bytes,
-            out_of_memory: false,
+            fatal_bytes: None,
             seen: vec![],
         });
         Ok(Tree { pid, key })
@@ -252,8 +254,8 @@ impl Cell for PollingCell {
     }
 
     fn finish(&mut self, tree: Tree) -> TreeEnd {
-        let followed = self.trees.swap_remove(self.index(tree));
-        TreeEnd { status: followed.status, out_of_memory: followed.out_of_memory, memory_bytes: followed.memory_bytes }
+        let Followed { status, fatal_bytes, memory_bytes, .. } = self.trees.swap_remove(self.index(tree));
+        TreeEnd { status, out_of_memory: fatal_bytes.is_some(), peak_bytes: fatal_bytes, memory_bytes }
     }
 
     fn police(&mut self) -> Option<Duration> {

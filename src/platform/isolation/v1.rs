@@ -116,6 +116,10 @@ impl Cgroups for V1 {
         true
     }
 
+    fn peak_file(&self) -> &'static str {
+        "memory.max_usage_in_bytes"
+    }
+
     fn charge_file(&self) -> &'static str {
         "memory.usage_in_bytes"
     }

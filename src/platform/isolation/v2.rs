@@ -140,6 +140,10 @@ impl Cgroups for V2 {
         self.cpu
     }
 
+    fn peak_file(&self) -> &'static str {
+        "memory.peak"
+    }
+
     fn charge_file(&self) -> &'static str {
         "memory.current"
     }
