@@ -18,6 +18,9 @@ fn local_work_takes_files_and_directories_from_hdfs_and_sees_each_change() {
             assert_eq!(run(&url, "file").stdout, text);
             assert_eq!(run("hdfs:///data", "data/deep/file").stdout, text);
         }
+        let beside_yarn = ["run", "--opportunistic", "--file", "hdfs:///data/deep/file", "--", "wc", "-w", "file"];
+        let full = cluster.start_node(Kind::Wharf, &["--cpu", "4"]);
+        assert_eq!(cluster.spawn("run", &mut full.wharf(&beside_yarn)).succeed().stdout, "1 file\n");
         let missing = run("hdfs:///nothing", "nothing");
         assert_eq!(missing.status.code(), Some(125));
         assert!(missing.stderr.contains("not found: /nothing"), "{}", missing.stderr);

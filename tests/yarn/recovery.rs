@@ -137,3 +137,33 @@ fn an_exit_while_the_daemon_is_away_is_reported_and_its_token_stays_spent() {
         master.on(&container, "stop", json!({})).unwrap();
     });
 }
+
+#[test]
+fn work_ends_when_its_resourcemanager_stays_away_or_forgets_it_or_the_daemon_returns_without_yarn() {
+    cluster::run(Options::default(), |cluster| {
+        let mut master = cluster.master();
+        let impatient = cluster.start_node(Kind::Wharf, &["-Dyarn.resourcemanager.connect.max-wait.ms=1"]);
+        let patient = cluster.start_node(Kind::Wharf, &[]);
+        let mut changed = cluster.start_node(Kind::Wharf, &["-Dyarn.nm.liveness-monitor.expiry-interval-ms=10000"]);
+        let trees = [&impatient, &patient, &changed].map(|node| start_tree(cluster, &mut master, node));
+        changed.daemon().kill();
+        let mut plain = cluster.spawn("plain", &mut changed.wharf(&["daemon"]));
+        plain.wait_for_log("unless the daemon is started with --yarn");
+        assert_eq!(alive(&trees[2].1), 2);
+        // It has no recovery.
+        cluster.restart_resourcemanager();
+
+        let reasons =
+            [(&impatient, "out of reach"), (&patient, "the end of its application"), (&changed, "without --yarn")];
+        for ((node, reason), (container, pids)) in reasons.into_iter().zip(trees) {
+            wait_until("the work to go", || alive(&pids) == 0);
+            let shown = cluster.spawn("show", &mut node.wharf(&["show", &container.id])).succeed().stdout;
+            assert!(shown.contains(reason), "{shown}");
+        }
+        wait_until("the nodes to join again", || {
+            [&impatient, &patient].iter().all(|node| node.report()["state"] == "RUNNING")
+        });
+        cluster.spawn("shutdown", &mut changed.wharf(&["shutdown"])).succeed();
+        plain.succeed();
+    });
+}

@@ -52,6 +52,9 @@ impl Tracker {
     pub async fn run(node: Arc<Manager>) -> Result<(), String> {
         let mut this =
             Self { node: node.clone(), machine: System::new().expect("sysinfo supports Linux"), unknown: false };
+        if node.is_draining() {
+            tracing::warn!("the node is still draining, so YARN gives it no work until `wharf drain --undo`");
+        }
         loop {
             while node.wants_out() && node.roster.lock().applications.is_empty() {
                 if node.closing.load(Ordering::Relaxed) {
