@@ -9,7 +9,7 @@ use crate::cluster::{self, Kind, Options, http, wait_until};
 #[test]
 fn local_work_takes_files_and_directories_from_hdfs_and_sees_each_change() {
     cluster::run(Options { hdfs: true, ..Options::default() }, |cluster| {
-        let node = cluster.start_node(Kind::Wharf, &["--cpu", "8", "--mem", "8G"]);
+        let node = cluster.start_node(Kind::Wharf, &["--yarn-local-work", "--cpu", "8", "--mem", "8G"]);
         let run = |source: &str, path: &str| {
             cluster.spawn("run", &mut node.wharf(&["run", "--file", source, "--", "cat", path])).finish()
         };
@@ -19,7 +19,7 @@ fn local_work_takes_files_and_directories_from_hdfs_and_sees_each_change() {
             assert_eq!(run("hdfs:///data", "data/deep/file").stdout, text);
         }
         let beside_yarn = ["run", "--opportunistic", "--file", "hdfs:///data/deep/file", "--", "wc", "-w", "file"];
-        let full = cluster.start_node(Kind::Wharf, &["--cpu", "4"]);
+        let full = cluster.start_node(Kind::Wharf, &["--yarn-local-work", "--cpu", "4"]);
         assert_eq!(cluster.spawn("run", &mut full.wharf(&beside_yarn)).succeed().stdout, "1 file\n");
         let missing = run("hdfs:///nothing", "nothing");
         assert_eq!(missing.status.code(), Some(125));

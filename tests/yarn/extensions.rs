@@ -52,7 +52,7 @@ fn a_launch_with_no_commands_holds_resources_with_no_process_and_each_change_is_
             (&shown["containers"][0]["state"], &shown["containers"][0]["pid"]),
             (&json!("running"), &Value::Null)
         );
-        assert_eq!(node.report()["usedMemoryMB"], 1024);
+        wait_until("the memory to be counted", || node.report()["usedMemoryMB"] == 1024);
 
         master.on(&container, "stop", json!({})).unwrap();
         assert_eq!(master.completed(&container)["exit"], -105);

@@ -76,6 +76,15 @@ impl Node<'_> {
         });
     }
 
+    /// Waits until the ResourceManager has had a heartbeat that was put together after this call. It logs them only
+    /// where it grants opportunistic containers.
+    pub fn wait_for_heartbeat(&self) {
+        let heard = format!("Node update event from: {}:", self.host);
+        let count = || self.cluster.resourcemanager_log().matches(&heard).count();
+        let before = count();
+        wait_until("two heartbeats", || count() >= before + 2);
+    }
+
     pub fn daemon(&mut self) -> &mut Process {
         self.daemon.as_mut().expect("the node was started")
     }

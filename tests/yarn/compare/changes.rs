@@ -13,7 +13,8 @@ fn a_live_container_is_changed_in_the_same_ways() {
         resize(probe);
         promote(probe);
     };
-    compare(Options::default(), scenario, &[]);
+    let settings = vec![("yarn.resourcemanager.nodemanagers.heartbeat-interval-ms", "250".into())];
+    compare(Options { settings, ..Options::default() }, scenario, &[]);
 }
 
 fn localize(probe: &mut Probe) {
@@ -74,6 +75,8 @@ fn replace(probe: &mut Probe) {
 
 fn change(probe: &mut Probe, container: &Container, change: Value, call: Option<&str>, field: &str, wanted: Value) {
     let kind = change["kind"].as_str().unwrap().to_owned();
+    // The ResourceManager must know that it runs, and stock refuses an increase until it has reported the last.
+    probe.node.wait_for_heartbeat();
     probe.master.on(container, "change", change).unwrap();
     if let Some(call) = call {
         probe.try_call(&format!("{call} for {kind}"), container, call, json!({}));
