@@ -13,8 +13,6 @@ use crate::platform::descriptors;
 /// A buffer that has grown past this is freed when it empties.
 const KEPT_BYTES: usize = 4 << 10;
 const LEAST_READ_BYTES: usize = 2 << 10;
-/// Below the kernel's limit for one message.
-const DESCRIPTORS_AT_ONCE: usize = 252;
 
 #[derive(Default)]
 pub struct Inbox {
@@ -84,7 +82,8 @@ impl Inbox {
 pub struct Outbox {
     bytes: Vec<u8>,
     sent: usize,
-    descriptors: VecDeque<OwnedFd>,
+    /// Each set with the place of its message in `bytes`.
+    enclosures: VecDeque<(usize, Vec<OwnedFd>)>,
 }
 
 impl Outbox {
@@ -95,7 +94,7 @@ impl Outbox {
 
     /// For the next message.
     pub fn enclose(&mut self, descriptors: impl IntoIterator<Item = OwnedFd>) {
-        self.descriptors.extend(descriptors);
+        self.enclosures.push_back((self.bytes.len(), descriptors.into_iter().collect()));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -105,13 +104,13 @@ impl Outbox {
     /// Sends what the socket takes. After an error, nothing is left to send.
     pub fn flush(&mut self, socket: impl AsFd) -> io::Result<()> {
         while self.sent < self.bytes.len() {
-            let enclosed: Vec<_> = self.descriptors.iter().take(DESCRIPTORS_AT_ONCE).map(AsFd::as_fd).collect();
-            // While descriptors are left over, hold back the messages that may need them.
-            let end = if enclosed.len() < self.descriptors.len() { self.sent + 1 } else { self.bytes.len() };
+            // One set at a time, or the zygote would hold thousands of links, and each keeper have to close them.
+            let enclosed: Vec<_> = self.enclosures.iter().take(1).flat_map(|(_, set)| set).map(AsFd::as_fd).collect();
+            let end = self.enclosures.get(1).map_or(self.bytes.len(), |(place, _)| *place);
             match descriptors::send(&socket, &self.bytes[self.sent..end], &enclosed) {
                 Ok(count) => {
                     self.sent += count;
-                    self.descriptors.drain(..enclosed.len());
+                    self.enclosures.pop_front();
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 Err(error) => {
@@ -153,6 +152,7 @@ mod tests {
             assert_ne!(inbox.fill(&far), Filled::Closed);
             while let Some(message) = inbox.take::<String>() {
                 assert!(inbox.take_descriptors::<1>().is_some());
+                assert!(inbox.descriptors.len() <= 1, "descriptors run far ahead of their messages");
                 received.push(message);
             }
         }
