@@ -187,6 +187,7 @@ impl<'a> Admission<'a> {
                         containers,
                         submitted,
                         has_items: items.is_some(),
+                        results_per_key: ArrayPlan::RESULTS_PER_KEY,
                     };
                     Member::Array(Array::new(plan, &items.unwrap_or_default()))
                 }

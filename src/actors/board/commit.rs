@@ -165,7 +165,7 @@ impl Batch {
             self.put(Kind::History.key(id), entry);
         }
         let Some(plan) = plan else { return Some(Ended::Allocation(id, record.receipt.map(|receipt| receipt.key))) };
-        let chunk = keys::chunk(plan.first.0, id);
+        let chunk = keys::chunk(plan, plan.results_per_key, id);
         self.results.entry(chunk).or_default().insert(id - chunk, TaskResult::of(record));
         None
     }

@@ -43,7 +43,7 @@ impl Ended {
 }
 
 impl EndedBatch {
-    /// What counts against `max_history`. A chunk of task results takes about the room of one allocation.
+    /// What counts against `max_history`. An array's tasks count a chunk at a time, since their results are small.
     pub fn weight(&self) -> u64 {
         let weight = |ended: &Ended| match ended {
             Ended::Allocation(..) | Ended::Application(..) => 1,

@@ -10,7 +10,7 @@ use super::{
     Array, Board, BoardError, State,
     applications::item,
     commit::Results,
-    keys::{self, Kind},
+    keys::{self, CHUNK, Kind},
 };
 use crate::model::{
     AllocationId, ApplicationId, Outcome, Reason,
@@ -32,9 +32,10 @@ impl<'a> Tasks<'a> {
 
     /// The result may be that of an earlier try, if the task is live again.
     pub fn result(&mut self, id: u64) -> Result<Option<TaskResult>, BoardError> {
-        let number = keys::chunk(self.plan.first.0, id);
+        let number = keys::chunk(&self.plan, self.plan.results_per_key, id);
         if self.chunk.as_ref().is_none_or(|(loaded, ..)| *loaded != number) {
-            let items = if self.plan.has_items { self.board.store.get(&Kind::Items.key(number))? } else { None };
+            let key = Kind::Items.key(keys::chunk(&self.plan, CHUNK, id));
+            let items = if self.plan.has_items { self.board.store.get(&key)? } else { None };
             let results = self.board.fetch(&Kind::Results.key(number))?.unwrap_or_default();
             self.chunk = Some((number, results, items.map(|items| items.to_vec()).unwrap_or_default()));
         }
@@ -47,7 +48,11 @@ impl<'a> Tasks<'a> {
     /// Call it right after [`Self::result`].
     pub fn entry(&self, id: u64, result: TaskResult) -> Entry {
         let chunk = self.chunk.as_ref().filter(|_| self.plan.has_items);
-        self.plan.finished_task(AllocationId(id), chunk.and_then(|(first, _, items)| item(items, id - first)), result)
+        self.plan.finished_task(
+            AllocationId(id),
+            chunk.and_then(|(.., items)| item(items, id - self.plan.first.0)),
+            result,
+        )
     }
 }
 

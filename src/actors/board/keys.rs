@@ -5,9 +5,9 @@ use std::ops::{ControlFlow, Range};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Board, BoardError};
-use crate::model::records::Digest;
+use crate::model::records::{ArrayPlan, Digest};
 
-/// Tasks whose results, or items, share a key.
+/// Tasks whose items share a key.
 pub const CHUNK: u64 = 256;
 
 #[derive(Debug, Clone, Copy)]
@@ -64,9 +64,9 @@ pub fn number(key: &[u8]) -> u64 {
     key[1..].first_chunk().copied().map_or(0, u64::from_be_bytes)
 }
 
-/// The number of the chunk that holds a task of the array that begins at `first`.
-pub fn chunk(first: u64, task: u64) -> u64 {
-    task - (task - first) % CHUNK
+/// The number of the chunk that holds a task, among chunks of this size.
+pub fn chunk(plan: &ArrayPlan, size: u64, task: u64) -> u64 {
+    task - (task - plan.first.0) % size
 }
 
 pub fn encode(record: &impl Serialize) -> Vec<u8> {

@@ -159,6 +159,14 @@ pub struct ArrayPlan {
     pub containers: Vec<ContainerRecord>,
     pub submitted: Now,
     pub has_items: bool,
+    /// Tasks whose results are stored together.
+    #[serde(default = "first_results_per_key")]
+    pub results_per_key: u64,
+}
+
+/// That of plans which do not say.
+fn first_results_per_key() -> u64 {
+    256
 }
 
 /// A task is in exactly one place: waiting or dropped here, a live record, or a [`TaskResult`].
@@ -201,6 +209,9 @@ impl TaskResult {
 }
 
 impl ArrayPlan {
+    /// The store's cache keeps 256 pages of up to 16 keys however large they are, so this bounds the memory of a long array.
+    pub const RESULTS_PER_KEY: u64 = 64;
+
     pub fn ids(&self) -> Range<u64> {
         self.first.0..self.first.0 + self.indices.count()
     }

@@ -38,6 +38,20 @@ fn ps_lists_every_page_or_only_the_newest() {
 }
 
 #[test]
+fn finished_tasks_keep_their_own_items_and_outcomes() {
+    let daemon = Daemon::start();
+    let items: Vec<_> = (0..300).map(|number| number.to_string()).collect();
+    let command = ["sh", "-c", "exit $((WHARF_ITEM % 7))"];
+    let job = serde_json::json!({"allocations": [{"items": items, "containers": [{"command": command}]}]});
+    daemon.http("POST /v1/applications?wait=finished", job.to_string()).is(201);
+    let page: AllocationPage = daemon.wharf(["ps", "-a", "--json"]).json();
+    let found =
+        page.allocations.into_iter().map(|task| (task.item.unwrap().to_string(), task.outcome.unwrap().exit_code));
+    let expected = (0..300).map(|number| (number.to_string(), Some(number % 7)));
+    assert_eq!(found.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
+}
+
+#[test]
 fn ps_shows_what_runs_and_the_head_of_a_long_queue_and_says_so() {
     let daemon = Daemon::start();
     daemon.wharf(["alloc", "--cpu", "3"]).ok();
