@@ -25,7 +25,7 @@ fn main() -> io::Result<()> {
 /// Everyday use runs a small part of the code. Side by side, that part takes far fewer pages and page faults.
 fn gather_what_runs() -> io::Result<()> {
     println!("cargo::rerun-if-changed={ORDER}");
-    let rule = |stem| format!("*(.text.{stem}* .text.unlikely.{stem}*)\n");
+    let rule = |stem| format!("*(.text.{stem}* .text.unlikely.{stem}* .text.startup.{stem}*)\n");
     let rules: String = fs::read_to_string(ORDER)?.lines().map(rule).collect();
     let script = Path::new(&setting("OUT_DIR")).join("order.ld");
     fs::write(&script, format!("SECTIONS {{ .text.everyday : {{\n{rules}}} }} INSERT BEFORE .text;\n"))?;

@@ -80,17 +80,12 @@ pub fn stems_in_use(program: &Path) -> Outcome<Vec<String>> {
 }
 
 fn functions(program: &Path) -> Outcome<BTreeMap<u64, String>> {
-    let listing = String::from_utf8(Command::new("nm").arg("--print-size").arg(program).output()?.stdout)?;
-    let function = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [address, _size, "t" | "T", name] => Some((u64::from_str_radix(address, 16).ok()?, name.to_owned())),
+    let listing = String::from_utf8(Command::new("nm").arg("--format=sysv").arg(program).output()?.stdout)?;
+    let function = |line: &str| match line.split('|').map(str::trim).collect::<Vec<_>>()[..] {
+        [name, address, "t" | "T", "FUNC", ..] => Some((u64::from_str_radix(address, 16).ok()?, name.to_owned())),
         _ => None,
     };
-    // The tables that C and assembly keep among their code must not be written on.
-    Ok(listing
-        .lines()
-        .filter_map(function)
-        .filter(|(_, name)| name.starts_with("_ZN") || name.starts_with("_R"))
-        .collect())
+    Ok(listing.lines().filter_map(function).collect())
 }
 
 /// A name without the hash and the number that differ between builds.

@@ -18,13 +18,11 @@ const FOLLOWERS: usize = 200;
 fn timed(daemon: &Daemon, what: &str, words: &[&str]) -> Outcome {
     let once = |_| {
         time(|| {
-            daemon
-                .command(words)
-                .stdout(Stdio::null())
-                .status()?
+            let ran = daemon.command(words).stdout(Stdio::null()).output()?;
+            ran.status
                 .success()
                 .then_some(())
-                .ok_or(format!("{words:?} failed").into())
+                .ok_or_else(|| format!("{words:?}: {}", String::from_utf8_lossy(&ran.stderr)).into())
         })
     };
     report(format!("{what}: {:.40}", words.join(" ")), spread(&(0..ROUNDS).map(once).collect::<Outcome<Vec<_>>>()?));

@@ -19,7 +19,7 @@ use crate::{
     files::{Ended, FileError, Files},
     keeper::{KeeperError, Keepers, Zygote},
     model::{AllocationId, ApplicationState, GPU, Layout, Resources, Settings, records::IdSet},
-    platform::{clock, machine},
+    platform::{clock, helper, machine},
     scheduling::Policy,
     store::{Store, StoreError},
 };
@@ -79,7 +79,10 @@ impl Runtime {
         mut granter: Option<Granter>,
     ) -> Result<Self, StartError> {
         let layout = Layout(settings.state_dir.clone());
+        // sled's tables are large and nearly empty. On the heap, their zeros would be written out.
+        helper::map_blocks_from(128 << 10);
         let opened = Store::open(&layout.store())?;
+        helper::map_blocks_from(2 << 20);
         let trust = match (&opened.damage, opened.fresh) {
             (Some(_), _) if opened.next_id > 1 => Trust::Damaged,
             (None, false) => Trust::Whole,

@@ -37,12 +37,20 @@ pub fn detach(name: &CStr) -> io::Result<()> {
     unistd::setsid()?;
     unistd::chdir("/")?;
     prctl::set_name(name)?;
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the call takes two integers. A fixed threshold returns each large buffer to the kernel when it is freed.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10)
-    };
+    map_blocks_from(64 << 10);
     Ok(())
+}
+
+/// Gives each block of at least this size a mapping of its own, which takes no memory until it is written, and
+/// goes back to the kernel when it is freed. The heap keeps twice as much spare.
+pub fn map_blocks_from(bytes: i32) {
+    #[cfg(target_env = "gnu")]
+    for (setting, value) in [(libc::M_MMAP_THRESHOLD, bytes), (libc::M_TRIM_THRESHOLD, 2 * bytes)] {
+        // SAFETY: the call takes two integers.
+        unsafe { libc::mallopt(setting, value) };
+    }
+    #[cfg(not(target_env = "gnu"))]
+    let _ = bytes;
 }
 
 /// Has the kernel reap children, so that none is ever waited for.
