@@ -3,7 +3,7 @@
 use std::{thread, time::Duration};
 
 use serde_json::json;
-use wharfd::model::{ApplicationId, Until};
+use wharfd::model::{ShownApplicationId, Until};
 
 use crate::{
     floor::{ROUNDS, TRUE, time},
@@ -26,7 +26,7 @@ pub fn spread(millis: &[f64]) -> String {
 }
 
 /// Starts this many sleeping allocations, each with a memory limit, and waits until all run.
-pub fn sleepers(daemon: &Daemon, count: usize) -> Outcome<ApplicationId> {
+pub fn sleepers(daemon: &Daemon, count: usize) -> Outcome<ShownApplicationId> {
     let mut sleeper = task(&["/bin/sleep", "1000"]);
     (sleeper["array"], sleeper["resources"]) = (format!("1-{count}").into(), json!({"cpu": 0.001, "memory": "4M"}));
     let application = daemon.client.submit(&request(json!({"allocations": [sleeper]})))?.id;

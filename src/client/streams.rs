@@ -156,10 +156,16 @@ impl MergedLogs {
         }
     }
 
-    fn unseen(&mut self, mut piece: LogPiece) -> Option<Chunk<LogPiece>> {
+    fn unseen(&mut self, piece: LogPiece) -> Option<Chunk<LogPiece>> {
         self.began = self.began.min(Some(piece.time));
         let start = if self.midway { piece.offset } else { 0 };
-        let position = self.positions.entry((piece.container.clone(), piece.stream)).or_insert(start);
+        Chunk::past(self.positions.entry((piece.container.clone(), piece.stream)).or_insert(start), piece)
+    }
+}
+
+impl Chunk<LogPiece> {
+    /// What `piece` holds from `position` in its stream on, if anything. It moves the position to its end.
+    pub(crate) fn past(position: &mut u64, mut piece: LogPiece) -> Option<Self> {
         let end = piece.offset + piece.text.0.len() as u64;
         if end <= *position {
             return None;
@@ -168,7 +174,7 @@ impl MergedLogs {
         piece.text.0.drain(..position.saturating_sub(piece.offset) as usize);
         piece.offset = piece.offset.max(*position);
         *position = end;
-        Some(Chunk { dropped, output: piece })
+        Some(Self { dropped, output: piece })
     }
 }
 

@@ -155,6 +155,32 @@ impl FromStr for ShownId {
 
 text_form!(ShownId, "an allocation id, or a YARN container id", "42");
 
+/// An application's id as callers see it. One that runs across a cluster goes by YARN's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ShownApplicationId {
+    Own(ApplicationId),
+    Yarn(yarn_ids::ApplicationId),
+}
+
+impl fmt::Display for ShownApplicationId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Own(id) => id.fmt(f),
+            Self::Yarn(id) => id.fmt(f),
+        }
+    }
+}
+
+impl FromStr for ShownApplicationId {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        text.parse().map(Self::Yarn).or_else(|_| text.parse().map(Self::Own))
+    }
+}
+
+text_form!(ShownApplicationId, "an application id", "app-42");
+
 /// A [`ContainerId`] as callers see it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShownContainerId {

@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::{
     AllocationId, ApplicationId, Class, Constraints, ContainerId, Devices, Name, OnPreempt, Outcome, Resources,
-    Restart, ShownContainerId, ShownId, Text, Timestamp, Usage, words,
+    Restart, ShownApplicationId, ShownContainerId, ShownId, Text, Timestamp, Usage, words,
 };
 
 words! {
@@ -52,6 +52,9 @@ pub struct Allocation {
     /// Only where `id` is YARN's: the number that messages know it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<AllocationId>,
+    /// Only where YARN granted it: the directory that YARN's files are in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub directory: Option<Text>,
     pub name: Option<Name>,
     pub application: ApplicationId,
     /// For a task of an array.
@@ -160,7 +163,7 @@ pub struct Counts {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Application {
-    pub id: ApplicationId,
+    pub id: ShownApplicationId,
     pub name: Option<Name>,
     pub owner: String,
     pub state: ApplicationState,

@@ -15,7 +15,10 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use wharfd::{
     client::Client,
-    model::{Allocation, ApplicationId, Container, Isolation, ListQuery, Reason, Selection, Step, Timestamp, Until},
+    model::{
+        Allocation, ApplicationId, Container, Isolation, ListQuery, Reason, Selection, ShownApplicationId, Step,
+        Timestamp, Until,
+    },
 };
 
 use crate::support::{
@@ -33,7 +36,7 @@ fn setting(name: &str, default: u64) -> u64 {
 /// Something that the daemon acknowledged.
 struct Promise {
     key: String,
-    application: ApplicationId,
+    application: ShownApplicationId,
     code: i32,
     tasks: usize,
     stopped: bool,
@@ -61,7 +64,8 @@ fn submit_one(client: &Client, cwd: &str, key: String, random: &mut Rng) -> Prom
         );
     }
     let mut request = json!({"resources": {"cpu": 1, "memory": "256M"}, "containers": [&container], "tags": [key]});
-    let mut promise = Promise { key, application: ApplicationId(0), code, tasks: 1, stopped: kind == 5 };
+    let mut promise =
+        Promise { key, application: ShownApplicationId::Own(ApplicationId(0)), code, tasks: 1, stopped: kind == 5 };
     match kind {
         2 | 3 => {
             promise.tasks = random.usize(2..12);
@@ -90,7 +94,7 @@ fn submit_one(client: &Client, cwd: &str, key: String, random: &mut Rng) -> Prom
         handle.stop(None).unwrap();
     }
     handle.wait(Until::Finished).unwrap();
-    Promise { application: allocation.application, ..promise }
+    Promise { application: ShownApplicationId::Own(allocation.application), ..promise }
 }
 
 fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {

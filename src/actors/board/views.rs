@@ -2,9 +2,8 @@
 
 use super::{Array, State};
 use crate::model::{
-    Allocation, Application, ApplicationState, Container, ContainerId, ContainerState, ShownContainerId, Text,
-    WaitingArray,
-    records::{AllocationPhase, ApplicationRecord, ContainerRecord, Entry},
+    Allocation, Container, ContainerId, ContainerState, ShownContainerId, Text, WaitingArray,
+    records::{AllocationPhase, ContainerRecord, Entry},
 };
 
 impl State {
@@ -13,6 +12,7 @@ impl State {
         Allocation {
             id: record.shown_id(),
             number: record.outside.is_some().then_some(record.id),
+            directory: record.outside.as_ref().map(|outside| (&outside.work_dir).into()),
             name: spec.name.clone(),
             application: record.application,
             index: record.task.as_ref().map(|task| task.index),
@@ -87,24 +87,6 @@ impl State {
                 .unwrap_or_default(),
             queued: array.progress.waiting.count(),
             waiting: None,
-        }
-    }
-}
-
-impl From<ApplicationRecord> for Application {
-    fn from(record: ApplicationRecord) -> Self {
-        Self {
-            id: record.id,
-            state: record.state(),
-            ended_at: record.settled.filter(|_| record.state() == ApplicationState::Finished),
-            name: record.name,
-            owner: record.owner.name,
-            tags: record.tags,
-            constraints: record.constraints,
-            counts: record.counts,
-            waiting: None,
-            first_failure: record.first_failure,
-            submitted_at: record.submitted,
         }
     }
 }

@@ -10,8 +10,8 @@ use tokio::sync::oneshot;
 
 use super::{Board, State};
 use crate::model::{
-    AllocationId, ApplicationId, ApplicationState, Milestone, Outcome,
-    records::{Dependency, Entry, Target},
+    AllocationId, ApplicationId, ApplicationState,
+    records::{Dependency, Entry, Standing, Target},
 };
 
 /// Tested where the change is made, so that a waiter on another thread is woken only once.
@@ -34,31 +34,14 @@ impl State {
     }
 }
 
-/// Where a dependency stands: not settled yet, met, or failed for this reason.
-type Standing = Option<Result<(), String>>;
-
-fn by_outcome(outcome: Option<&Outcome>, ready: bool, milestone: Milestone) -> Standing {
-    match outcome {
-        Some(outcome) if milestone == Milestone::Ended || outcome.succeeded() => Some(Ok(())),
-        Some(outcome) => Some(Err(outcome.message.clone())),
-        None => (ready && milestone == Milestone::Ready).then_some(Ok(())),
-    }
-}
-
 fn by_entry(entry: &Entry, dependency: &Dependency) -> Standing {
     match &dependency.target {
         Target::Container(id) => match entry.container(&id.name) {
-            Some(container) => by_outcome(entry.final_outcome(container), container.is_ready(), dependency.milestone),
+            Some(container) => dependency.milestone.by_outcome(entry.final_outcome(container), container.is_ready()),
             None => Some(Err("it is no longer known".into())),
         },
-        _ => by_outcome(entry.allocation.outcome(), entry.is_ready(), dependency.milestone),
+        _ => dependency.milestone.by_outcome(entry.allocation.outcome(), entry.is_ready()),
     }
-}
-
-/// A group is ready when it has succeeded.
-fn by_counts(unfinished: u64, failed: u64, milestone: Milestone) -> Standing {
-    let met = failed == 0 || milestone == Milestone::Ended;
-    (unfinished == 0).then(|| if met { Ok(()) } else { Err(format!("{failed} of its allocations did not succeed")) })
 }
 
 impl Board {
@@ -109,7 +92,7 @@ impl Board {
         while let Some(first) = unmet.first() {
             waiting_for(&dependencies[*first]);
             let Some((index, result)) = all.next().await else { break };
-            result.map_err(|why| format!("it depends on {}, which failed: {why}", dependencies[index].label))?;
+            result.map_err(|why| dependencies[index].failure(&why))?;
             unmet.remove(&index);
         }
         Ok(())
@@ -125,13 +108,13 @@ impl Board {
                     self.until(id.0, settled).await;
                     let progress = self.array_progress(id);
                     progress
-                        .map(|found| found.map(|progress| by_counts(progress.unfinished, progress.failed, milestone)))
+                        .map(|found| found.map(|progress| milestone.by_counts(progress.unfinished, progress.failed)))
                 }
                 Target::Application(id) => {
                     self.until_settled(id).await;
                     self.application(id).map(|found| {
                         let counts = found?.counts;
-                        Some(by_counts(counts.queued + counts.running, counts.failed + counts.stopped, milestone))
+                        Some(milestone.by_counts(counts.queued + counts.running, counts.failed + counts.stopped))
                     })
                 }
                 Target::Allocation(_) | Target::Container(_) => {

@@ -9,8 +9,8 @@ use super::{
     Task,
 };
 use crate::model::{
-    AllocationId, ApplicationId, ApplicationState, ArraySpec, Constraints, Counts, Failure, FileSpec, Moment, Name,
-    Now, Outcome, Reason, RunId, Text, Timestamp, is_default,
+    AllocationId, Application, ApplicationId, ApplicationState, ArraySpec, Constraints, Counts, Failure, FileSpec,
+    Moment, Name, Now, Outcome, Reason, RunId, ShownApplicationId, Text, Timestamp, is_default,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -110,6 +110,24 @@ impl ApplicationRecord {
             self.first_failure = Some(Failure { allocation: id, outcome: outcome.clone() });
         }
         self.settled = (self.counts.queued + self.counts.running == 0).then_some(at);
+    }
+}
+
+impl From<ApplicationRecord> for Application {
+    fn from(record: ApplicationRecord) -> Self {
+        Self {
+            id: ShownApplicationId::Own(record.id),
+            state: record.state(),
+            ended_at: record.settled.filter(|_| record.state() == ApplicationState::Finished),
+            name: record.name,
+            owner: record.owner.name,
+            tags: record.tags,
+            constraints: record.constraints,
+            counts: record.counts,
+            waiting: None,
+            first_failure: record.first_failure,
+            submitted_at: record.submitted,
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 mod allocation;
 mod application;
 mod container;
+mod dependency;
 mod id_set;
 mod spec;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod trial;
 pub use allocation::*;
 pub use application::*;
 pub use container::*;
+pub use dependency::*;
 pub use id_set::*;
 pub use spec::*;
 pub use trial::*;

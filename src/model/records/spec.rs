@@ -5,9 +5,10 @@ use std::{fmt, str::FromStr, sync::Arc};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use super::Dependency;
 use crate::model::{
-    AllocationId, ApplicationId, Class, Constraints, ContainerId, ContainerRequest, Environment, FileSpec, Milestone,
-    Name, OnPreempt, ParseError, Refusal, Resources, Span, User, is_default, text_form,
+    Class, Constraints, ContainerRequest, Environment, FileSpec, Name, OnPreempt, ParseError, Refusal, Resources, Span,
+    User, is_default, text_form,
 };
 
 /// Half of a SHA-256.
@@ -75,46 +76,6 @@ pub struct Owner {
     pub name: String,
     /// The account that may act on it.
     pub uid: u32,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Target {
-    Allocation(AllocationId),
-    Container(ContainerId),
-    /// By the id of its first task.
-    Array(AllocationId),
-    Application(ApplicationId),
-}
-
-impl Target {
-    /// The number whose changes may settle a dependency on this.
-    pub fn number(&self) -> u64 {
-        match self {
-            Self::Allocation(id) | Self::Array(id) => id.0,
-            Self::Container(id) => id.allocation.0,
-            Self::Application(id) => id.0,
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Dependency {
-    pub target: Target,
-    pub milestone: Milestone,
-    /// The target as the request named it.
-    pub label: String,
-}
-
-impl fmt::Display for Dependency {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let verb = match self.milestone {
-            Milestone::Succeeded => "succeed",
-            Milestone::Ended => "end",
-            Milestone::Ready => "be ready",
-        };
-        write!(f, "waiting for {} to {verb}", self.label)
-    }
 }
 
 /// Shared by all the tasks of an array.

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::{Checked, Invalid, container_names};
-use crate::model::{After, AllocationId, AllocationRequest, ApplicationId, ContainerId, Name};
+use crate::model::{After, AllocationId, AllocationRequest, ContainerId, Name, ShownApplicationId};
 
 /// How many steps of a cycle are named.
 const NAMED_STEPS: usize = 20;
@@ -114,7 +114,7 @@ impl<'a> Graph<'a> {
         let Some(&index) = self.allocations.get(allocation) else {
             let is_id = target.parse::<AllocationId>().is_ok()
                 || target.parse::<ContainerId>().is_ok()
-                || target.parse::<ApplicationId>().is_ok();
+                || target.parse::<ShownApplicationId>().is_ok();
             let scope = if self.in_job { "job" } else { "request" };
             let why = format!("`{target}` is not a name in this {scope}, or an id such as 42, 42/main or app-7");
             return if is_id { Ok(None) } else { Err(Invalid::new(why)) };
