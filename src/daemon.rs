@@ -156,7 +156,7 @@ fn listen(path: &Path) -> Result<UnixListener, DaemonError> {
     bind().map_err(could_not(format!("listen on {}", path.display())))
 }
 
-fn start_logging(settings: &Settings) {
+pub fn start_logging(settings: &Settings) {
     let level = match settings.log_level {
         LogLevel::Error => Level::ERROR,
         LogLevel::Warn => Level::WARN,

@@ -39,4 +39,7 @@ pub mod yarn;
 pub mod daemon;
 
 #[doc(hidden)]
+pub mod cluster;
+
+#[doc(hidden)]
 pub mod cli;

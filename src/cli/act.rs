@@ -5,11 +5,13 @@ use std::{ffi::OsString, thread};
 use clap::Args;
 
 use super::{
-    Error, Result, connect,
+    Error, Result,
+    cluster::{self, Hadoop},
+    connect,
     options::{EnvOptions, FileOptions, ResourceOptions},
     output::{self, note},
     target::{self, Target},
-    wait::{self, Work},
+    wait::{self, Source, Work},
 };
 use crate::{
     client::{Client, Handle, View},
@@ -79,17 +81,26 @@ pub struct Stop {
     /// Return at once, and not when its processes are gone
     #[arg(long)]
     no_wait: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 type Pending = Box<dyn FnOnce() -> Result>;
 
 impl Stop {
     pub fn execute(self) -> Result<u8> {
-        let client = connect::client()?;
+        let mut node = connect::Lazy::new(connect::client);
         // All are told first, so that their graces run side by side.
         let mut pending = Vec::new();
         let told = each(&self.ids, |id| {
-            pending.extend(match id.resolve(&client)? {
+            if let Some(number) = id.whole_on_cluster()? {
+                let remote = self.hadoop.application(number)?;
+                remote.stop(self.grace)?;
+                pending.extend((!self.no_wait).then(|| Self::follow(id, remote)));
+                return Ok(());
+            }
+            let client = node.get()?;
+            pending.extend(match id.resolve(client)? {
                 Target::Allocation(number) => self.begin(id, client.allocation(number)),
                 Target::Container(number, name) => self.begin(id, client.allocation(number).container(name)),
                 Target::Application(number) => self.begin(id, client.application(number)),
@@ -99,18 +110,22 @@ impl Stop {
         Ok(told.max(each(pending, |finish| finish())?))
     }
 
-    fn begin<T: View + 'static>(&self, id: &target::Id, handle: Handle<T>) -> Result<Option<Pending>> {
-        if handle.stop(self.grace)?.has_reached(Until::Finished) || self.no_wait {
-            return Ok(None);
-        }
+    fn begin<T: Work + 'static>(&self, id: &target::Id, handle: Handle<T>) -> Result<Option<Pending>> {
+        let ended = handle.stop(self.grace)?.has_reached(Until::Finished);
+        Ok((!ended && !self.no_wait).then(|| Self::follow(id, handle)))
+    }
+
+    fn follow(id: &target::Id, source: impl Source + 'static) -> Pending {
         let id = id.clone();
-        Ok(Some(Box::new(move || {
-            if !handle.poll(Until::Finished, wait::LATER_LOOKS)?.has_reached(Until::Finished) {
+        let has_ended =
+            move || Ok::<_, Error>(source.look(Until::Finished, wait::LATER_LOOKS)?.has_reached(Until::Finished));
+        Box::new(move || {
+            if !has_ended()? {
                 note(format!("{id} is still stopping; what is left when its grace is over will be ended by force"));
-                handle.wait(Until::Finished)?;
+                while !has_ended()? {}
             }
             Ok(())
-        })))
+        })
     }
 }
 
@@ -292,10 +307,15 @@ pub struct Retry {
     /// Wait for it too, and exit with its status
     #[arg(short, long)]
     wait: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 impl Retry {
     pub fn execute(self) -> Result<u8> {
+        if let Some(id) = self.id.whole_on_cluster()? {
+            return cluster::announce(self.hadoop.cluster()?.retry(id)?, self.wait);
+        }
         let client = connect::patient_client()?;
         let application = client.application(self.application(&client)?).retry()?;
         output::line(application.id)?;

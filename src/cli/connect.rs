@@ -25,6 +25,20 @@ pub fn patient_client() -> Result<Client> {
     Ok(client()?.with_patience(long_patience()))
 }
 
+/// Connects at the first use, since a command may name only work on a cluster.
+pub struct Lazy(fn() -> Result<Client>, Option<Client>);
+
+impl Lazy {
+    pub fn new(connect: fn() -> Result<Client>) -> Self {
+        Self(connect, None)
+    }
+
+    pub fn get(&mut self) -> Result<&Client> {
+        let client = self.1.take().map_or_else(self.0, Ok)?;
+        Ok(self.1.insert(client))
+    }
+}
+
 pub fn long_patience() -> Duration {
     Settings::default().leak_grace.0
 }

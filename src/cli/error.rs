@@ -3,7 +3,7 @@
 use std::io;
 
 use super::{daemon::SettingsError, job::JobError, output::note};
-use crate::{client, keeper::KeeperError, model::Code};
+use crate::{client, cluster::ClusterError, keeper::KeeperError, model::Code};
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +15,8 @@ pub enum Error {
     Settings(#[from] SettingsError),
     #[error(transparent)]
     Keeper(#[from] KeeperError),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
     #[error(transparent)]
     Job(#[from] JobError),
     /// Arguments that parse, but can't be carried out. The message gives the fix.

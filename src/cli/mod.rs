@@ -1,6 +1,7 @@
 //! The `wharf` command. Results go to stdout; progress, reasons and errors go to stderr.
 
 mod act;
+mod cluster;
 mod connect;
 mod daemon;
 mod error;
@@ -32,7 +33,8 @@ Examples:
   wharf submit --array 1-100 --wait -- ./task  Run a hundred tasks, as many at once as fit
   wharf ps --watch                             See what runs, and what it uses
 
-An ID is an allocation (42), a container (42/main), an application (app-42) or a name.
+An ID is an allocation (42), a container (42/main), an application (app-42) or a name. \
+One that `submit --yarn` printed (application_...) is looked up on the cluster.
 
 Commands go to WHARF_HOST with WHARF_TOKEN, else to the daemon of WHARF_STATE_DIR, else to the system's \
 daemon, else to your own, which is started when it is needed.";
@@ -117,6 +119,10 @@ enum Command {
     Man(manual::Man),
     #[command(hide = true)]
     Supervise(daemon::Supervise),
+    #[command(hide = true)]
+    YarnMaster,
+    #[command(hide = true)]
+    YarnWorker { master: String },
 }
 
 impl Command {
@@ -140,6 +146,8 @@ impl Command {
             Self::Doctor(command) => return command.execute(),
             Self::Daemon(command) => return command.execute(),
             Self::Supervise(command) => return command.execute(),
+            Self::YarnMaster => Ok(crate::cluster::master::run()?),
+            Self::YarnWorker { master } => Ok(crate::cluster::worker::run(&master)?),
             Self::Ps(command) => command.execute(),
             Self::Show(command) => command.execute(),
             Self::Logs(command) => command.execute(),

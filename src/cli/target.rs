@@ -7,7 +7,7 @@ use crate::{
     client::{Client, Handle},
     model::{
         Allocation, ApplicationId, Code, Container, ContainerState, ListQuery, Name, Order, ParseError, Refusal,
-        Selection,
+        Selection, yarn_ids,
     },
 };
 
@@ -50,6 +50,19 @@ pub enum Target {
 }
 
 impl Id {
+    /// The application on a cluster that it names, and the task or allocation after any slash.
+    pub fn on_cluster(&self) -> Option<(yarn_ids::ApplicationId, Option<&Name>)> {
+        Some((self.head.as_str().parse().ok()?, self.container.as_ref()))
+    }
+
+    /// The same, for a command that takes only a whole application there.
+    pub fn whole_on_cluster(&self) -> Result<Option<yarn_ids::ApplicationId>> {
+        match self.on_cluster() {
+            Some((id, Some(_))) => Err(Error::Usage(format!("on a cluster this takes a whole application: give {id}"))),
+            found => Ok(found.map(|(id, _)| id)),
+        }
+    }
+
     /// Only a name costs a request. It means an application, else an allocation.
     pub fn resolve(&self, client: &Client) -> Result<Target> {
         let head = self.head.as_str();

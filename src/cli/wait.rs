@@ -9,14 +9,19 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{
-    Result, connect,
+    Result,
+    cluster::{self, Hadoop},
+    connect,
     options::one_of,
     output::{self, note},
     target::{Id, Target},
 };
 use crate::{
     client::{Handle, View},
-    model::{Allocation, Application, Container, ContainerState, Counts, OWN_FAILURE, Outcome, Reason, Until, Waiting},
+    model::{
+        Allocation, AllocationId, Application, Container, ContainerState, Counts, OWN_FAILURE, Outcome, Reason,
+        ShownApplicationId, Until, Waiting,
+    },
 };
 
 /// A shorter wait passes in silence.
@@ -41,23 +46,49 @@ pub struct Wait {
     /// The state to wait for
     #[arg(long, value_name = "STATE", default_value = "finished", ignore_case = true, value_parser = one_of!(Until))]
     until: Until,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 impl Wait {
     pub fn execute(self) -> Result<u8> {
-        let client = connect::patient_client()?;
-        let targets: Vec<Target> = self.ids.iter().map(|id| id.resolve(&client)).collect::<Result<_>>()?;
-        let mut first = 0;
-        for target in targets {
-            let status = match target {
-                Target::Allocation(id) => status(&client.allocation(id), self.until),
-                Target::Container(id, name) => status(&client.allocation(id).container(name), self.until),
-                Target::Application(id) if self.until == Until::Finished => application(&client.application(id)),
-                Target::Application(id) => status(&client.application(id), self.until),
-            }?;
-            first = if first == 0 { status } else { first };
+        let (mut node, wanted) = (connect::Lazy::new(connect::patient_client), self.until);
+        // All are looked up first, so that a slip shows at once.
+        let mut waits: Vec<Box<dyn FnOnce() -> Result<u8>>> = Vec::new();
+        for id in &self.ids {
+            if let Some(id) = id.whole_on_cluster()? {
+                let remote = self.hadoop.application(id)?;
+                waits.push(Box::new(move || cluster::wait(remote, wanted)));
+                continue;
+            }
+            let client = node.get()?.clone();
+            waits.push(match id.resolve(&client)? {
+                Target::Allocation(id) => Box::new(move || status(&client.allocation(id), wanted)),
+                Target::Container(id, name) => Box::new(move || status(&client.allocation(id).container(name), wanted)),
+                Target::Application(id) if wanted == Until::Finished => {
+                    Box::new(move || application(&client.application(id)))
+                }
+                Target::Application(id) => Box::new(move || status(&client.application(id), wanted)),
+            });
         }
-        Ok(first)
+        let statuses = waits.into_iter().map(|wait| wait()).collect::<Result<Vec<_>>>()?;
+        Ok(statuses.into_iter().find(|status| *status != 0).unwrap_or(0))
+    }
+}
+
+/// Where the state of some work is read: a node, or a cluster.
+pub trait Source {
+    type Work: Work;
+
+    /// Its state once it reaches `until`, or when about `timeout` has passed.
+    fn look(&self, until: Until, timeout: Duration) -> Result<Self::Work>;
+}
+
+impl<T: Work> Source for Handle<T> {
+    type Work = T;
+
+    fn look(&self, until: Until, timeout: Duration) -> Result<T> {
+        Ok(self.poll(until, timeout)?)
     }
 }
 
@@ -99,10 +130,18 @@ impl Work for Application {
 
     fn conclude(&self) -> u8 {
         let Some(failure) = &self.first_failure else { return 0 };
-        let (id, first) = (self.id, failure.allocation);
+        let (id, first) = (self.id, member(self.id, failure.allocation));
         note(format!("{id}: {}; the first that did not succeed was {first}", tally(self.counts)));
         note(format!("{first}: {}", describe(&failure.outcome)));
         failure.outcome.status()
+    }
+}
+
+/// What to call one of an application's allocations. On a cluster each application numbers its own.
+pub fn member(application: ShownApplicationId, allocation: AllocationId) -> String {
+    match application {
+        ShownApplicationId::Own(_) => allocation.to_string(),
+        ShownApplicationId::Yarn(id) => format!("{id}/{allocation}"),
     }
 }
 
@@ -152,10 +191,10 @@ impl Reasons {
     }
 }
 
-pub fn until<T: Work>(handle: &Handle<T>, until: Until) -> Result<T> {
+pub fn until<S: Source>(handle: &S, until: Until) -> Result<S::Work> {
     let (mut reasons, mut timeout) = (Reasons::default(), FIRST_LOOK);
     loop {
-        let work = handle.poll(until, timeout)?;
+        let work = handle.look(until, timeout)?;
         if work.has_reached(until) {
             return Ok(work);
         }
@@ -165,7 +204,7 @@ pub fn until<T: Work>(handle: &Handle<T>, until: Until) -> Result<T> {
 }
 
 /// 0 if it is at `wanted` and still live. Otherwise the status of its end.
-pub fn status<T: Work>(handle: &Handle<T>, wanted: Until) -> Result<u8> {
+pub fn status(handle: &impl Source, wanted: Until) -> Result<u8> {
     let work = until(handle, wanted)?;
     if work.has_reached(Until::Finished) {
         Ok(work.conclude())
@@ -177,14 +216,14 @@ pub fn status<T: Work>(handle: &Handle<T>, wanted: Until) -> Result<u8> {
 }
 
 /// Waits for an application to end, with a progress bar on a terminal.
-pub fn application(handle: &Handle<Application>) -> Result<u8> {
+pub fn application(handle: &impl Source<Work = Application>) -> Result<u8> {
     if !io::stderr().is_terminal() {
         return status(handle, Until::Finished);
     }
     let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len} {elapsed} {wide_msg}");
     let bar = ProgressBar::no_length().with_style(style.expect("the template is valid").progress_chars("=> "));
     let ended = loop {
-        let application = handle.poll(Until::Finished, FIRST_LOOK).inspect_err(|_| bar.finish_and_clear())?;
+        let application = handle.look(Until::Finished, FIRST_LOOK).inspect_err(|_| bar.finish_and_clear())?;
         if application.has_reached(Until::Finished) {
             break application;
         }

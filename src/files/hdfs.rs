@@ -60,6 +60,19 @@ impl Hdfs {
     pub fn run<T>(&self, work: impl AsyncFnOnce(&Client) -> Result<T, HdfsError>) -> io::Result<T> {
         self.runtime.block_on(work(&self.client)).map_err(explain)
     }
+
+    /// Gives `take` what a file holds from `offset` on. The last block of an open file is left out.
+    pub fn read<T, E: From<io::Error>>(
+        &self,
+        path: &str,
+        offset: u64,
+        take: impl FnOnce(&mut dyn Read) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let file = self.run(async |client| client.read(path).await)?;
+        let offset = file.file_length().min(offset as usize);
+        let pieces = pin!(file.read_range_stream(offset, file.file_length() - offset));
+        take(&mut Content { hdfs: self, pieces, piece: Bytes::new() })
+    }
 }
 
 fn explain(error: HdfsError) -> io::Error {
@@ -126,9 +139,7 @@ impl Source for HdfsSource {
                 fs::set_permissions(target, Permissions::from_mode(0o755))?;
                 continue;
             }
-            let file = hdfs.run(async |client| client.read(&entry.path).await)?;
-            let pieces = pin!(file.read_range_stream(0, file.file_length()));
-            fetch.save(&target, &mut Content { hdfs: &hdfs, pieces, piece: Bytes::new() })?;
+            hdfs.read(&entry.path, 0, |content| fetch.save(&target, content))?;
         }
         Ok(Fetched::Saved { version: Some(version) })
     }

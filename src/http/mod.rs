@@ -24,7 +24,8 @@ use std::io;
 use actix_web::web::{Data, ServiceConfig};
 
 pub use self::{
-    access::Access,
+    access::{Access, secret},
+    errors::Answer,
     server::Server,
     tcp::{Tcp, TcpError},
 };

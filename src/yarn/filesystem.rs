@@ -1,20 +1,24 @@
-//! Writing to the cluster's shared file system: HDFS, or a local one that every machine mounts. All of it blocks.
+//! The cluster's shared file system: HDFS, or a local one that every machine mounts. All of it blocks.
 
 use std::{
     collections::HashMap,
-    fs::{self, File, Permissions},
-    io::{self, ErrorKind, Write},
-    os::unix::fs::{OpenOptionsExt, PermissionsExt, chown},
+    ffi::OsStr,
+    fs::{self, File, Metadata, Permissions},
+    io::{self, ErrorKind, Seek, SeekFrom, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown},
     path::Path,
 };
 
 use bytes::Bytes;
-use hdfs_native::{HdfsError, WriteOptions, file::FileWriter};
+use hdfs_native::{HdfsError, WriteOptions, client::FileStatus, file::FileWriter};
 use url::Url;
 
 use super::conf::Conf;
 pub use crate::files::hdfs::path;
-use crate::files::hdfs::{Hdfs, SCHEMES, set_path};
+use crate::files::{
+    hdfs::{Hdfs, SCHEMES, set_path},
+    remove_tree,
+};
 
 /// Reads a path as Hadoop does: on `fs.defaultFS` unless it names a file system, and with no escapes.
 pub fn locate(conf: &Conf, text: &str) -> Result<Url, String> {
@@ -44,6 +48,25 @@ pub enum FileSystem {
     Hdfs(Hdfs),
 }
 
+pub struct Listed {
+    /// The last part of its path.
+    pub name: String,
+    pub bytes: u64,
+    pub modified_ms: i64,
+}
+
+impl Listed {
+    fn local(name: &OsStr, found: &Metadata) -> Self {
+        let modified_ms = found.mtime() * 1_000 + found.mtime_nsec() / 1_000_000;
+        Self { name: name.to_string_lossy().into(), bytes: found.len(), modified_ms }
+    }
+
+    fn remote(found: FileStatus) -> Self {
+        let name = found.path.rsplit('/').next().unwrap_or_default().into();
+        Self { name, bytes: found.length as u64, modified_ms: found.modification_time as i64 }
+    }
+}
+
 /// What is written is safe only after [`Self::close`].
 pub enum Writer<'a> {
     Local(File),
@@ -63,6 +86,51 @@ impl FileSystem {
                 Err(HdfsError::FileNotFound(_)) => Ok(false),
                 found => found.map(|_| true),
             }),
+        }
+    }
+
+    pub fn status(&self, path: &str) -> io::Result<Listed> {
+        match self {
+            Self::Local => Ok(Listed::local(Path::new(path).file_name().unwrap_or_default(), &fs::metadata(path)?)),
+            Self::Hdfs(hdfs) => hdfs.run(async |client| client.get_file_info(path).await).map(Listed::remote),
+        }
+    }
+
+    pub fn list(&self, path: &str) -> io::Result<Vec<Listed>> {
+        match self {
+            Self::Local => {
+                let entries = fs::read_dir(path)?.collect::<io::Result<Vec<_>>>()?;
+                // One may be removed after it was listed.
+                Ok(entries
+                    .iter()
+                    .filter_map(|entry| Some(Listed::local(&entry.file_name(), &entry.metadata().ok()?)))
+                    .collect())
+            }
+            Self::Hdfs(hdfs) => Ok(hdfs
+                .run(async |client| client.list_status(path, false).await)?
+                .into_iter()
+                .map(Listed::remote)
+                .collect()),
+        }
+    }
+
+    /// Writes to `to` what a closed file holds from `offset` on.
+    pub fn copy(&self, path: &str, offset: u64, to: &mut dyn Write) -> io::Result<()> {
+        match self {
+            Self::Local => {
+                let mut file = File::open(path)?;
+                file.seek(SeekFrom::Start(offset))?;
+                io::copy(&mut file, to).map(drop)
+            }
+            Self::Hdfs(hdfs) => hdfs.read(path, offset, |content| io::copy(content, to).map(drop)),
+        }
+    }
+
+    /// Deletes a file, or a directory with all that is in it. What is already gone is no error.
+    pub fn remove(&self, path: &str) -> io::Result<()> {
+        match self {
+            Self::Local => remove_tree(Path::new(path)),
+            Self::Hdfs(hdfs) => hdfs.run(async |client| client.delete(path, true).await).map(drop),
         }
     }
 

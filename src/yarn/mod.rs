@@ -3,6 +3,7 @@
 pub mod conf;
 pub mod data;
 pub mod filesystem;
+pub mod html;
 pub mod node;
 pub mod proto;
 pub mod rpc;

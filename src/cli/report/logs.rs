@@ -6,12 +6,14 @@ use clap::Args;
 
 use crate::{
     cli::{
-        Result, connect,
+        Error, Result,
+        cluster::Hadoop,
+        connect,
         options::one_of,
         output::{self, note},
         target::{Id, Target},
     },
-    client::{Chunk, Handle, MergedLogs},
+    client::{Chunk, Handle},
     model::{Container, ContainerId, LogPiece, LogQuery, ParseError, Size, Span, Stream, Timestamp},
     platform::clock,
 };
@@ -57,6 +59,8 @@ pub struct Logs {
     /// Print what the API returns: pieces of output, one to a line
     #[arg(long, conflicts_with_all = ["timestamps", "prefix"])]
     json: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 fn past(text: &str) -> Result<Timestamp, ParseError> {
@@ -68,9 +72,12 @@ fn past(text: &str) -> Result<Timestamp, ParseError> {
 
 impl Logs {
     pub fn execute(self) -> Result {
-        let client = if self.follow { connect::patient_client() } else { connect::client() }?;
         let Self { follow, tail, since, attempt, stream, .. } = self;
         let query = LogQuery { follow, tail, since, attempt, stream, ..Default::default() };
+        if let Some((id, part)) = self.id.on_cluster() {
+            return self.merged(self.hadoop.application(id)?.output(part, query, note)?);
+        }
+        let client = if self.follow { connect::patient_client() } else { connect::client() }?;
         match self.id.resolve(&client)? {
             Target::Application(id) => self.merged(client.application(id).logs(query)),
             Target::Allocation(id) => {
@@ -92,7 +99,10 @@ impl Logs {
         }
     }
 
-    fn merged(&self, pieces: MergedLogs) -> Result {
+    fn merged<E>(&self, pieces: impl Iterator<Item = Result<Chunk<LogPiece>, E>>) -> Result
+    where
+        Error: From<E>,
+    {
         let mut lines = Lines { timestamps: self.timestamps, prefix: self.prefix, open: BTreeMap::new() };
         for chunk in pieces {
             let Chunk { dropped, output: piece } = chunk?;

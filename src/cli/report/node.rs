@@ -5,7 +5,9 @@ use clap::Args;
 use super::{command, cpu, memory};
 use crate::{
     cli::{
-        Result, connect,
+        Result,
+        cluster::{self, Hadoop},
+        connect,
         output::{self, Table, note, or_dash},
         target::{Id, Target},
         wait::describe,
@@ -19,10 +21,19 @@ pub struct ShowNode {
     /// Print what the API returns
     #[arg(long)]
     json: bool,
+    /// List the nodes of the YARN cluster that HADOOP_CONF_DIR describes
+    #[arg(long)]
+    yarn: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 impl ShowNode {
     pub fn execute(self) -> Result {
+        self.hadoop.needs_flag(self.yarn)?;
+        if self.yarn {
+            return cluster::list_hosts(&self.hadoop.cluster()?.hosts()?, self.json);
+        }
         let node = connect::client()?.node()?;
         if self.json {
             return output::json(&node);

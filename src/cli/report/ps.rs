@@ -7,7 +7,9 @@ use clap::Args;
 use super::{brief, command, container_state, cpu, memory};
 use crate::{
     cli::{
-        Result, connect,
+        Result,
+        cluster::{self, Hadoop},
+        connect,
         options::one_of,
         output::{self, Table, or_dash},
         target::{Id, Target},
@@ -74,10 +76,19 @@ pub struct Ps {
     /// Print what the API returns, with all pages as one
     #[arg(long)]
     json: bool,
+    /// List the applications on the YARN cluster that HADOOP_CONF_DIR describes
+    #[arg(long, conflicts_with_all = ["application", "state", "class", "watch"])]
+    yarn: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 impl Ps {
     pub fn execute(self) -> Result {
+        self.hadoop.needs_flag(self.yarn)?;
+        if self.yarn {
+            return self.on_cluster();
+        }
         let client = if self.watch { connect::patient_client() } else { connect::client() }?;
         let query = self.query(&client)?;
         loop {
@@ -104,6 +115,21 @@ impl Ps {
             }
             thread::sleep(REFRESH);
         }
+    }
+
+    fn on_cluster(&self) -> Result {
+        let mut found = self.hadoop.cluster()?.applications(self.all)?;
+        found.retain(|each| {
+            // The ResourceManager keeps tags in lower case.
+            self.tag.iter().all(|tag| each.tags.iter().any(|kept| kept.eq_ignore_ascii_case(tag)))
+                && self.name.iter().all(|name| name.as_str() == each.name)
+                && self.owner.iter().all(|owner| *owner == each.owner)
+        });
+        let newest = &found[self.last.map_or(0, |last| found.len().saturating_sub(last as usize))..];
+        if self.quiet {
+            return newest.iter().try_for_each(|each| output::line(each.id));
+        }
+        cluster::list_applications(newest, self.json)
     }
 
     fn query(&self, client: &Client) -> Result<ListQuery> {

@@ -6,10 +6,12 @@ use serde::Serialize;
 use super::{command, container_state};
 use crate::{
     cli::{
-        Result, connect,
+        Result,
+        cluster::{self, Hadoop},
+        connect,
         output::{self, Table, time},
         target::{Id, Target},
-        wait::{describe, tally, with_estimate},
+        wait::{describe, member, tally, with_estimate},
     },
     model::{Allocation, Application, Class, Constraints, Container, Restart, Size},
 };
@@ -23,10 +25,22 @@ pub struct Show {
     /// Print what the API returns
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    hadoop: Hadoop,
 }
 
 impl Show {
     pub fn execute(self) -> Result {
+        if let Some((id, part)) = self.id.on_cluster() {
+            let remote = self.hadoop.application(id)?;
+            return match part {
+                Some(part) => self.print(remote.task(part)?, cluster::describe_task),
+                None => self.print(remote.status()?, |table, it| {
+                    application(table, &it.application);
+                    cluster::describe(table, &it.cluster);
+                }),
+            };
+        }
         let client = connect::client()?;
         match self.id.resolve(&client)? {
             Target::Allocation(id) => self.print(client.allocation(id).get()?, allocation),
@@ -110,7 +124,7 @@ fn application(table: &mut Table, it: &Application) {
     table.field("Allocations", format!("{}: {}", it.counts.total, tally(it.counts)));
     table.optional("Waiting", it.waiting.as_ref().map(with_estimate));
     if let Some(failure) = &it.first_failure {
-        table.field("First failure", format!("{}: {}", failure.allocation, describe(&failure.outcome)));
+        table.field("First failure", format!("{}: {}", member(it.id, failure.allocation), describe(&failure.outcome)));
     }
     labels(table, &it.constraints, &it.tags);
     table.field("Submitted", time(it.submitted_at));

@@ -13,15 +13,17 @@ use clap::Args;
 use super::{Plan, WorkOptions};
 use crate::{
     cli::{
-        Error, Result, connect,
+        Error, Result,
+        cluster::{self, Hadoop},
+        connect,
         error::Context,
         job,
         options::Caller,
         output,
         wait::{self, Reasons},
     },
-    client::Client,
-    model::{AllocationRequest, ApplicationRequest, ArraySpec, ContainerRequest, Size, Text, Until, limits},
+    client::{Client, Endpoint},
+    model::{AllocationRequest, ApplicationRequest, ArraySpec, ContainerRequest, Layout, Size, Text, Until, limits},
 };
 
 const EXAMPLES: &str = "\
@@ -30,7 +32,8 @@ Examples:
   wharf submit --long-lived --restart always --ready-tcp 6379 -- redis-server
   wharf submit --array 1-500%8 --wait -- sh -c './task $WHARF_INDEX'
   find . -name '*.log' | wharf submit --each-line - --wait -- sh -c 'gzip \"$WHARF_ITEM\"'
-  wharf submit -f job.toml --dry-run";
+  wharf submit -f job.toml --dry-run
+  wharf submit --yarn --array 1-100000 --mem 256M --file task --wait -- ./task";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -53,9 +56,17 @@ pub struct Submit {
     /// Submit a job file
     #[arg(short = 'f', long, value_name = "JOB.toml", conflicts_with_all = ["command", "many", "at_once"])]
     job: Option<PathBuf>,
-    /// Check it against this node, and run nothing
+    /// Check it against this node or the cluster, and run nothing
     #[arg(long, conflicts_with = "wait")]
     dry_run: bool,
+    /// Run it across the YARN cluster that HADOOP_CONF_DIR describes. Only --env travels, and --mem is 1G by default
+    #[arg(long)]
+    yarn: bool,
+    /// The YARN queue to run in
+    #[arg(long, value_name = "NAME", requires = "yarn")]
+    queue: Option<String>,
+    #[command(flatten)]
+    hadoop: Hadoop,
     #[command(flatten)]
     work: WorkOptions,
 }
@@ -64,23 +75,31 @@ impl Submit {
     pub fn execute(self) -> Result<u8> {
         let job = self.job.as_deref().map(job::load).transpose()?;
         let items = self.each_line.as_deref().map(read_items).transpose()?;
-        let client = if self.wait { connect::patient_client() } else { connect::client() }?;
-        let caller = Caller::of(client.endpoint());
-        let plan = self.work.plan(self.command, client.endpoint())?;
+        self.hadoop.needs_flag(self.yarn)?;
+        let connect = if self.wait { connect::patient_client } else { connect::client };
+        let client = (!self.yarn).then(connect).transpose()?;
+        let caller = client.as_ref().map(|client| Caller::of(client.endpoint())).unwrap_or_default();
+        // What is staged on a cluster is read on this machine.
+        let here = Endpoint::Local(Layout(PathBuf::new()));
+        let plan = self.work.plan(self.command, client.as_ref().map_or(&here, Client::endpoint))?;
         let request = if let Some(job) = job {
             complete_job(job, plan, &caller)?
         } else {
             let lone = self.array.is_none() && items.is_none();
             let request = AllocationRequest { array: self.array, items, at_once: self.at_once, ..plan.alone(&caller)? };
-            if lone && !self.dry_run {
-                return submit_alone(&client, &request, self.wait);
+            if let Some(client) = client.as_ref().filter(|_| lone && !self.dry_run) {
+                return submit_alone(client, &request, self.wait);
             }
             application_of(request)
         };
-        if self.dry_run {
-            let total = client.check(&request)?.counts.total;
-            return output::line(format!("valid: it would make {}", output::count(total, "allocation"))).map(|()| 0);
-        }
+        let valid =
+            |total| output::line(format!("valid: it would make {}", output::count(total, "allocation"))).map(|()| 0);
+        let client = match client {
+            None if self.dry_run => return valid(self.hadoop.cluster()?.check(request, self.queue)?),
+            None => return cluster::announce(self.hadoop.cluster()?.submit(request, self.queue)?, self.wait),
+            Some(client) if self.dry_run => return valid(client.check(&request)?.counts.total),
+            Some(client) => client,
+        };
         let application = client.submit(&request)?;
         output::line(application.id)?;
         if self.wait {

@@ -68,6 +68,14 @@ impl fmt::Display for Address {
     }
 }
 
+/// Whom a port of the ResourceManager serves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    Clients,
+    Masters,
+    Nodes,
+}
+
 #[derive(Default)]
 pub struct Conf {
     dir: PathBuf,
@@ -171,9 +179,13 @@ impl Conf {
         }
     }
 
-    /// Where nodes report: one address, or with high availability one per ResourceManager.
-    pub fn resource_managers(&self) -> Result<Vec<Address>, ConfError> {
-        let (key, port) = ("yarn.resourcemanager.resource-tracker.address", 8031);
+    /// Where `service` is: one address, or with high availability one per ResourceManager.
+    pub fn resource_managers(&self, service: Service) -> Result<Vec<Address>, ConfError> {
+        let (key, port) = match service {
+            Service::Clients => ("yarn.resourcemanager.address", 8032),
+            Service::Masters => ("yarn.resourcemanager.scheduler.address", 8030),
+            Service::Nodes => ("yarn.resourcemanager.resource-tracker.address", 8031),
+        };
         let find = |suffix: String| match self.get(&format!("{key}{suffix}")) {
             Some(_) => self.address(&format!("{key}{suffix}"), port),
             None => Ok(Address { host: self.text(&format!("yarn.resourcemanager.hostname{suffix}"))?, port }),
@@ -342,10 +354,10 @@ mod tests {
             ("yarn.resourcemanager.hostname.a", "one"),
             ("yarn.resourcemanager.resource-tracker.address.b", "two:9"),
         ]);
-        let found: Vec<_> = conf.resource_managers().unwrap().iter().map(Address::to_string).collect();
+        let found: Vec<_> = conf.resource_managers(Service::Nodes).unwrap().iter().map(Address::to_string).collect();
         assert_eq!(found, ["one:8031", "two:9"]);
         let conf = Conf::of([("yarn.resourcemanager.ha.enabled", "true"), ("yarn.resourcemanager.ha.rm-ids", "b")]);
-        let error = conf.resource_managers().unwrap_err();
+        let error = conf.resource_managers(Service::Nodes).unwrap_err();
         assert_eq!(error.to_string(), "yarn.resourcemanager.hostname.b must be set");
     }
 

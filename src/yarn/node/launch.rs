@@ -30,8 +30,8 @@ use crate::{
     },
 };
 
-const TOKEN: &str = "WHARF_ALLOCATION_TOKEN";
-const LONG_LIVED: &str = "WHARF_LONG_LIVED";
+pub const TOKEN: &str = "WHARF_ALLOCATION_TOKEN";
+pub const LONG_LIVED: &str = "WHARF_LONG_LIVED";
 const RUNTIME: &str = "YARN_CONTAINER_RUNTIME_TYPE";
 const TOKEN_LENGTH: std::ops::RangeInclusive<usize> = 32..=1_024;
 const SCRIPT: &str = "launch_container.sh";

@@ -27,7 +27,9 @@ use std::{
 };
 
 pub use door::{Door, OpenDoor, Options, end_abandoned};
+pub use launch::{LONG_LIVED, TOKEN};
 use parking_lot::Mutex;
+pub use protection::check_wire_protection;
 use tokio::sync::{Notify, watch};
 
 use super::{

@@ -13,11 +13,15 @@ const LIMIT_USERS: &str = "yarn.nodemanager.linux-container-executor.nonsecure-m
 const LOCAL_USER: &str = "yarn.nodemanager.linux-container-executor.nonsecure-mode.local-user";
 
 /// A setting, the values that Wharf can serve besides its being unset, and what it lacks for any other.
-const SUPPORTED: &[(&str, &[&str], &str)] = &[
+type Supported = [(&'static str, &'static [&'static str], &'static str)];
+
+const ON_THE_WIRE: &Supported = &[
     ("hadoop.security.authentication", &["simple"], "Kerberos"),
     ("hadoop.security.sasl.mechanism", &["DIGEST-MD5"], "SASL mechanisms other than DIGEST-MD5"),
     ("hadoop.security.saslproperties.resolver.class", &[], "RPC protection that depends on the client"),
     ("yarn.resourcemanager.application-https.policy", &["NONE", "LENIENT"], "certificates for masters"),
+];
+const ON_A_NODE: &Supported = &[
     ("yarn.nodemanager.runtime.linux.type", &["default"], "Docker or runC runtimes"),
     ("yarn.nodemanager.runtime.linux.sandbox-mode", &["disabled"], "the Java sandbox"),
     ("yarn.nodemanager.amrmproxy.enabled", &["false"], "the AMRMProxy"),
@@ -26,16 +30,28 @@ const SUPPORTED: &[(&str, &[&str], &str)] = &[
     ("yarn.nodemanager.node-attributes.provider", &["config"], "attributes from a script or a class"),
 ];
 
-pub fn check(conf: &Conf) -> Result<(), ConfError> {
-    for (key, values, lacking) in SUPPORTED {
+fn require(conf: &Conf, supported: &Supported) -> Result<(), ConfError> {
+    for (key, values, lacking) in supported {
         if conf.get(key).is_some_and(|value| !values.iter().any(|good| good.eq_ignore_ascii_case(&value))) {
             return Err(conf.refuse(key, format!("Wharf does not support {lacking}")));
         }
     }
+    Ok(())
+}
+
+/// The part that binds clients and masters too.
+pub fn check_wire_protection(conf: &Conf) -> Result<(), ConfError> {
+    require(conf, ON_THE_WIRE)?;
     let protection = "hadoop.rpc.protection";
     if !conf.list(protection).iter().any(|level| level.eq_ignore_ascii_case("authentication")) {
         return Err(conf.refuse(protection, "Wharf does not support RPC integrity or privacy"));
     }
+    Ok(())
+}
+
+pub fn check(conf: &Conf) -> Result<(), ConfError> {
+    check_wire_protection(conf)?;
+    require(conf, ON_A_NODE)?;
     if conf.flag("hadoop.security.authorization")? {
         let policy = conf.policy()?;
         for prefix in ["security.containermanagement.protocol.", "security.service.authorization.default."] {

@@ -9,7 +9,7 @@ use super::attributes::Attributes;
 use crate::{
     model::Resources,
     yarn::{
-        conf::{Address, Conf, ConfError},
+        conf::{Address, Conf, ConfError, Service},
         proto::{NodeLabel, NodeLabels, Resource},
         tokens::Algorithm,
     },
@@ -74,7 +74,7 @@ impl NodeSettings {
             listen,
             max_frame: conf.number("ipc.maximum.data.length")?,
             algorithm: conf.number("hadoop.security.secret-manager.key-generator.algorithm")?,
-            resource_managers: conf.resource_managers()?,
+            resource_managers: conf.resource_managers(Service::Nodes)?,
             retry_interval: conf.millis("yarn.resourcemanager.connect.retry-interval.ms")?,
             max_silence: u64::try_from(conf.number::<i64>("yarn.resourcemanager.connect.max-wait.ms")?)
                 .ok()

@@ -3,10 +3,12 @@
 //! Hadoop's are proto2 and nearly all optional. Here `required` means that the field is always written, and reads
 //! as its default when it is absent.
 
+mod applications;
 mod containers;
 mod records;
 mod tracker;
 
+pub use applications::*;
 pub use containers::*;
 pub use hadoop_native::proto::common::TokenProto as Token;
 pub use records::*;
@@ -28,7 +30,7 @@ use messages;
 
 macro_rules! enumerations {
     ($($name:ident { $($variant:ident = $number:tt),+ })+) => {$(
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, prost::Enumeration)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, prost::Enumeration)]
         #[repr(i32)]
         pub enum $name {
             $($variant = $number),+

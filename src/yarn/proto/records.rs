@@ -8,6 +8,7 @@ pub mod exit {
     pub const UNSET: i32 = -1000;
     pub const ABORTED: i32 = -100;
     pub const DISKS_FAILED: i32 = -101;
+    pub const PREEMPTED: i32 = -102;
     pub const OVER_MEMORY: i32 = -104;
     pub const BY_MASTER: i32 = -105;
     pub const BY_RESOURCE_MANAGER: i32 = -106;

@@ -1,6 +1,6 @@
 //! Calls on a service that one of several addresses offers.
 
-use std::sync::Arc;
+use std::{io, sync::Arc, time::Duration};
 
 use hadoop_native::{
     HadoopError,
@@ -9,7 +9,7 @@ use hadoop_native::{
     security::user,
 };
 use prost::Message;
-use tokio::{runtime::Handle, sync::Mutex};
+use tokio::{runtime::Handle, sync::Mutex, time::timeout};
 
 use crate::yarn::{
     conf::{Address, Conf},
@@ -31,18 +31,26 @@ pub enum RpcError {
     Malformed { method: &'static str, source: prost::DecodeError },
 }
 
+impl RpcError {
+    /// Whether the server threw this class, named without its package.
+    pub fn is(&self, name: &str) -> bool {
+        matches!(self, Self::Remote { class, .. } if class.rsplit(['.', '$']).next() == Some(name))
+    }
+}
+
 #[derive(Default)]
 struct Link {
     /// Counts failovers. The address in use is this one, modulo their number.
     turn: usize,
     connection: Option<Arc<RpcConnection<()>>>,
+    token: Option<Token>,
 }
 
 pub struct Client {
     protocol: &'static str,
     addresses: Vec<Address>,
     settings: Vec<(String, String)>,
-    token: Option<Token>,
+    patience: Duration,
     link: Mutex<Link>,
 }
 
@@ -52,7 +60,17 @@ impl Client {
         assert!(!addresses.is_empty(), "a service has an address");
         let wanted = |key: &str| key.starts_with("ipc.client.") || key == "hadoop.rpc.protection";
         let settings = conf.resolved().into_iter().filter(|(key, _)| wanted(key)).collect();
-        Self { protocol, addresses, settings, token, link: Mutex::default() }
+        Self { protocol, addresses, settings, patience: Duration::MAX, link: Link { token, ..Link::default() }.into() }
+    }
+
+    /// Gives each address this long at most, whatever Hadoop's settings allow.
+    pub fn with_patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// Takes effect at the next connection.
+    pub async fn set_token(&self, token: Token) {
+        self.link.lock().await.token = Some(token);
     }
 
     /// Tries each address once, beginning with the one that last answered. Since a call that was cut off is sent
@@ -67,7 +85,10 @@ impl Client {
         loop {
             let (turn, connection) = self.connection().await;
             let reply = match connection {
-                Ok(connection) => connection.call(method, &request).await.map_err(|error| error.into_error()),
+                Ok(connection) => {
+                    self.in_time(async { connection.call(method, &request).await.map_err(|error| error.into_error()) })
+                        .await
+                }
                 Err(error) => Err(error),
             };
             let source = match reply {
@@ -93,6 +114,10 @@ impl Client {
         }
     }
 
+    async fn in_time<T>(&self, work: impl Future<Output = Result<T, HadoopError>>) -> Result<T, HadoopError> {
+        timeout(self.patience, work).await.map_err(io::Error::from)?
+    }
+
     fn address(&self, turn: usize) -> &Address {
         &self.addresses[turn % self.addresses.len()]
     }
@@ -101,13 +126,13 @@ impl Client {
         let mut link = self.link.lock().await;
         let connection = match link.connection.clone().filter(|connection| connection.is_alive()) {
             Some(open) => Ok(open),
-            None => self.connect(self.address(link.turn)).await.map(Arc::new),
+            None => self.in_time(self.connect(self.address(link.turn), link.token.clone())).await.map(Arc::new),
         };
         link.connection = connection.as_ref().ok().cloned();
         (link.turn, connection)
     }
 
-    async fn connect(&self, address: &Address) -> Result<RpcConnection<()>, HadoopError> {
+    async fn connect(&self, address: &Address, token: Option<Token>) -> Result<RpcConnection<()>, HadoopError> {
         // Naming a directory with no files in it keeps the library from reading the site files its own way.
         let settings = Configuration::new(Some("/dev/null".into()), Some(self.settings.iter().cloned().collect()))?;
         let address = address.to_string();
@@ -118,10 +143,7 @@ impl Client {
             effective_user: None,
             auth: None,
             token_service_aliases: &[],
-            token: self
-                .token
-                .clone()
-                .map(|token| user::Token::new(token.identifier, token.password, token.kind, token.service)),
+            token: token.map(|token| user::Token::new(token.identifier, token.password, token.kind, token.service)),
             server_principal: None,
         };
         RpcConnection::connect(&address, options, None, &settings, &Handle::current()).await

@@ -12,9 +12,8 @@ use serde::Deserialize;
 
 use super::{WebError, caller::Caller, container_id, content, services};
 use crate::model::Size;
+use crate::yarn::html::{escape, text, top};
 
-const STYLE: &str = ":root{color-scheme:light dark}body{font:15px system-ui;margin:2em}h1{font-size:1.2em}\
-                     td,th{text-align:left;padding:.2em 1.5em .2em 0}pre{white-space:pre-wrap;overflow-wrap:anywhere}";
 /// What the link to a log shows of it.
 const TAIL_BYTES: i64 = 4_096;
 const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.').remove(b':');
@@ -22,26 +21,6 @@ const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').
 /// An absolute path that is safe in a header and in an attribute.
 pub fn link(parts: &[&str]) -> String {
     parts.iter().map(|part| format!("/{}", utf8_percent_encode(part, ESCAPED_IN_PATHS))).collect()
-}
-
-/// Works on bytes, as a piece of a log may end inside a character.
-fn escape(bytes: &[u8]) -> Vec<u8> {
-    let escaped = bytes.iter().flat_map(|byte| match byte {
-        b'<' => b"&lt;",
-        b'&' => &b"&amp;"[..],
-        _ => std::slice::from_ref(byte),
-    });
-    escaped.copied().collect()
-}
-
-/// For the content of an element, and never for an attribute.
-fn text(text: &str) -> String {
-    String::from_utf8_lossy(&escape(text.as_bytes())).into()
-}
-
-fn top(title: &str) -> String {
-    let title = text(title);
-    format!("<!doctype html><html lang=en><title>{title}</title><style>{STYLE}</style><h1>{title}</h1>")
 }
 
 fn page(title: &str, body: &str) -> HttpResponse {

@@ -1,0 +1,280 @@
+//! Growing and shrinking with the work: asks, grants, and the end of what is held.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{Dispatcher, Holding, LOOKAHEAD, Stage};
+use crate::{
+    cluster::{
+        Host,
+        placement::{Amount, Anywhere, MOST_TASKS, Planner, Room, Space, Want},
+    },
+    model::{Moment, Now, Outcome, Reason, yarn_ids::ContainerId},
+};
+
+/// An ask for room that seemed free is planned afresh after this long.
+const ASK_PATIENCE: Duration = Duration::from_secs(5);
+/// A holding that no task needs is kept this long, for the next stage of a job.
+const IDLE: Duration = Duration::from_secs(1);
+/// How long the tasks of a container that YARN has ended get to report by themselves, with their last output.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+/// A host is left alone for a second after a failure, and for twice as long after each further one, up to this.
+const LONGEST_SHUN: Duration = Duration::from_secs(60);
+/// When containers have failed to start this often on every host, the tasks fail.
+const MOST_FAULTS: u32 = 3;
+
+pub(super) struct Pending {
+    ask: Anywhere,
+    /// `None` for the one that waits for room.
+    since: Option<Moment>,
+}
+
+#[derive(Default)]
+pub(super) struct Setback {
+    pub why: String,
+    count: u32,
+    /// Of those, the ones that waiting is unlikely to mend.
+    faults: u32,
+    until: Moment,
+}
+
+/// An ask to make with `count` 1, or to withdraw with 0. Each host comes with its rack.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Change {
+    pub request_id: i64,
+    pub size: Amount,
+    pub hosts: Vec<(String, String)>,
+    pub count: i32,
+}
+
+pub struct Grant {
+    pub id: ContainerId,
+    pub host: String,
+    pub size: Amount,
+}
+
+impl Dispatcher {
+    pub fn set_hosts(&mut self, hosts: Vec<Host>) {
+        self.hosts = hosts.into_iter().map(|host| (host.host.clone(), host)).collect();
+        self.setbacks.retain(|name, _| self.hosts.contains_key(name));
+    }
+
+    /// The host of a holding that is not ready yet.
+    pub fn starting_on(&self, id: ContainerId) -> Option<String> {
+        self.holdings
+            .get(&id)
+            .filter(|holding| holding.stage == Stage::Starting)
+            .map(|holding| holding.space.host.clone())
+    }
+
+    /// Whether an answer from the ResourceManager is expected soon.
+    pub fn is_expecting(&self) -> bool {
+        self.asks.values().any(|pending| pending.since.is_some())
+    }
+
+    /// After the ResourceManager has lost or refused them.
+    pub fn forget_asks(&mut self) {
+        self.asks.clear();
+    }
+
+    fn hold(&mut self, Grant { id, host, size }: Grant, stock: bool, alone: Option<usize>, stage: Stage, now: Now) {
+        let space = Space { host, stock, size, used: Amount::default(), alone };
+        let holding = Holding { space, stage, tasks: [].into(), unsaved: 0, last_needed: now.moment, fate: None };
+        self.holdings.insert(id, holding);
+    }
+
+    /// Says whether its node is stock, or `None` if it is no longer wanted.
+    pub fn granted(&mut self, request_id: i64, grant: Grant, now: Now) -> Option<bool> {
+        let (pending, host) = self.asks.remove(&request_id).zip(self.hosts.get_mut(&grant.host))?;
+        host.allocated = (Amount::from(&host.allocated) + grant.size).into();
+        let stock = host.wharf.is_none();
+        self.hold(grant, stock, pending.ask.alone, Stage::Starting, now);
+        Some(stock)
+    }
+
+    /// Says whether it is new to this master.
+    pub fn inherit(&mut self, grant: Grant, now: Now) -> bool {
+        let (new, stock) = (!self.holdings.contains_key(&grant.id), self.book.workers.contains_key(&grant.id));
+        if new {
+            self.hold(grant, stock, None, Stage::Inherited, now);
+        }
+        new
+    }
+
+    /// Its files are in place, and it can run tasks.
+    pub fn ready(&mut self, id: ContainerId, now: Now) {
+        if let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.stage == Stage::Starting) {
+            (holding.stage, holding.last_needed) = (Stage::Ready, now.moment);
+            self.setbacks.remove(&holding.space.host);
+            self.advance(now);
+        }
+    }
+
+    /// The master can't use it. `fault` is a failure that waiting is unlikely to mend.
+    pub fn failed(&mut self, id: ContainerId, why: String, fault: bool, now: Now) {
+        let Some(holding) = self.holdings.get_mut(&id) else { return };
+        holding.fate.get_or_insert_with(|| Outcome::without_status(Reason::Lost, &why));
+        if holding.stage != Stage::Inherited {
+            let setback = self.setbacks.entry(holding.space.host.clone()).or_default();
+            let shun = Duration::from_secs(1 << setback.count.min(16)).min(LONGEST_SHUN);
+            let (count, faults) = (setback.count + 1, setback.faults + u32::from(fault));
+            *setback = Setback { why, count, faults, until: now.moment + shun };
+        }
+        self.forget(id, now);
+        self.advance(now);
+    }
+
+    /// YARN says that it has ended.
+    pub fn completed(&mut self, id: ContainerId, fate: Outcome, fault: bool, now: Now) {
+        let Some(holding) = self.holdings.get_mut(&id) else { return };
+        if holding.stage == Stage::Starting && holding.tasks.is_empty() {
+            return self.failed(id, fate.message, fault, now);
+        }
+        holding.fate.get_or_insert(fate);
+        holding.stage = Stage::Closing { until: Some(now.moment + LAST_WORDS) };
+        self.advance(now);
+    }
+
+    /// The member of a service that runs where it should not stay.
+    fn misplaced(&self, holding: &Holding) -> Option<usize> {
+        let host = self.hosts.get(&holding.space.host).filter(|host| host.state == Host::DRAINING || host.transient);
+        let member = holding.space.alone.filter(|index| self.book.spec.members[*index].long_lived);
+        host.and(member).filter(|_| !holding.tasks.is_empty() && self.book.stopping.is_none())
+    }
+
+    /// Services come first, and neighbours of one size as one.
+    fn wants(&self) -> Vec<Want> {
+        let mut counts: BTreeMap<usize, u64> =
+            self.book.startable().take(LOOKAHEAD).map(|index| (index, self.book.may_start(index))).collect();
+        self.holdings.values().filter_map(|holding| self.misplaced(holding)).for_each(|index| {
+            *counts.entry(index).or_default() += 1;
+        });
+        let want = |(index, count): (usize, u64)| {
+            let member = &self.book.spec.members[index];
+            let (size, alone) = ((&member.resources).into(), member.runs_alone().then_some(index));
+            Want { size, count, alone, long_lived: member.long_lived }
+        };
+        let mut wants: Vec<_> = counts.into_iter().map(want).collect();
+        wants.sort_by_key(|want| !want.long_lived);
+        wants.dedup_by(|later, earlier| {
+            let alike = later.alone.or(earlier.alone).is_none() && later.size == earlier.size;
+            earlier.count += if alike { later.count } else { 0 };
+            alike
+        });
+        wants
+    }
+
+    /// A service is stopped only once its next place is ready, and starts there only once it has ended.
+    fn move_services(&mut self) {
+        let mut places: BTreeMap<usize, i64> = BTreeMap::new();
+        let mut leaving = Vec::new();
+        for (id, holding) in &self.holdings {
+            let fit = self.hosts.get(&holding.space.host).is_some_and(|host| host.takes(true));
+            match (holding.space.alone, self.misplaced(holding), holding.stage) {
+                (_, Some(member), Stage::Ready) => leaving.push((*id, member)),
+                (_, Some(member), _) => *places.entry(member).or_default() -= 1,
+                (Some(member), _, Stage::Ready) if fit && holding.tasks.is_empty() => {
+                    *places.entry(member).or_default() += 1;
+                }
+                _ => {}
+            }
+        }
+        for (id, member) in leaving {
+            if let Some(count) = places.get_mut(&member).filter(|count| **count > 0) {
+                *count -= 1;
+                let why = format!("moved off {}, which takes no more long-lived work", self.holdings[&id].space.host);
+                self.close(id, Outcome::without_status(Reason::Preempted, why));
+            }
+        }
+    }
+
+    /// Fails what could start, if no host has been able to start a container.
+    fn give_up_if_hopeless(&mut self, now: Now) {
+        let faulty = |name: &String| self.setbacks.get(name).filter(|setback| setback.faults >= MOST_FAULTS);
+        let usable = self.hosts.iter().filter(|(_, host)| host.takes(false));
+        let all: Option<Vec<_>> = usable.map(|(name, _)| faulty(name)).collect();
+        let Some(why) = all.and_then(|all| Some(all.first()?.why.clone())) else { return };
+        let outcome = Outcome::without_status(Reason::FailedToStart, format!("no node can start it: {why}"));
+        for index in self.book.startable().collect::<Vec<_>>() {
+            self.record(self.book.dropping(index, outcome.clone(), now.wall));
+        }
+    }
+
+    fn rooms(&self, now: Moment) -> BTreeMap<&str, Room<'_>> {
+        let shunned = |name: &String| self.setbacks.get(name).is_some_and(|setback| setback.until > now);
+        let open = self.hosts.iter().filter(|(name, host)| host.takes(false) && !shunned(name));
+        let mut rooms = BTreeMap::new();
+        for (name, host) in open {
+            let free = Amount::from(&host.capacity) - Amount::from(&host.allocated);
+            let load = self.loads.get(name).copied().unwrap_or_default();
+            rooms.insert(name.as_str(), Room { host, free, load, alone: BTreeMap::new() });
+        }
+        for Holding { space, .. } in self.holdings.values().filter(|holding| !holding.tasks.is_empty()) {
+            if let Some((room, member)) = rooms.get_mut(space.host.as_str()).zip(space.alone) {
+                *room.alone.entry(member).or_default() += 1;
+            }
+        }
+        rooms
+    }
+
+    fn change(&self, request_id: i64, ask: &Anywhere, count: i32) -> Change {
+        let with_rack =
+            |name: &String| (name.clone(), self.hosts.get(name).map(|host| host.rack.clone()).unwrap_or_default());
+        Change { request_id, size: ask.size, hosts: ask.hosts.iter().map(with_rack).collect(), count }
+    }
+
+    /// Brings what is held and asked for into line with the work that is left.
+    pub fn review(&mut self, now: Now) -> Vec<Change> {
+        self.give_up_if_hopeless(now);
+        self.advance(now);
+        if self.recovering {
+            self.reason = Some("its new master is finding out what still runs".into());
+            return Vec::new();
+        }
+        self.move_services();
+        let is_open = |holding: &Holding| matches!(holding.stage, Stage::Starting | Stage::Ready);
+        let held: Vec<_> = self.holdings.iter().filter(|(_, holding)| is_open(holding)).map(|(id, _)| *id).collect();
+        let is_fresh = |pending: &Pending| pending.since.is_some_and(|since| now.moment.since(since) < ASK_PATIENCE);
+        let asked: Vec<_> = self.asks.iter().filter(|(_, pending)| is_fresh(pending)).map(|(id, _)| *id).collect();
+
+        let (spaces, tasks) = (held.iter().map(|id| self.holdings[id].space.clone()), self.book.counts().running);
+        let (rooms, tasks) = (self.rooms(now.moment), MOST_TASKS.saturating_sub(tasks));
+        let mut planner = Planner { rules: self.rules, rooms, spaces: spaces.collect(), tasks };
+        for Anywhere { hosts, size, alone } in asked.iter().map(|id| &self.asks[id].ask) {
+            let (host, stock) = (hosts[0].clone(), self.hosts.get(&hosts[0]).is_some_and(|host| host.wharf.is_none()));
+            planner.rules.headroom = planner.rules.headroom - *size;
+            planner.rooms.get_mut(host.as_str()).into_iter().for_each(|room| room.free = room.free - *size);
+            planner.spaces.push(Space { host, stock, size: *size, used: Amount::default(), alone: *alone });
+        }
+        let wants = self.wants();
+        let mut plan = planner.plan(&wants);
+        let on_its_way = || (!wants.is_empty()).then(|| "waiting for YARN to start its containers".into());
+        self.reason = plan.reason.take().or_else(on_its_way);
+
+        for (index, id) in held.iter().enumerate() {
+            let holding = self.holdings.get_mut(id).expect("it was just listed");
+            if plan.needed.contains(&index) || !holding.tasks.is_empty() {
+                holding.last_needed = now.moment;
+            } else if now.moment.since(holding.last_needed) >= IDLE {
+                holding.stage = Stage::Closing { until: None };
+            }
+        }
+        self.advance(now);
+        let needed = |id: &i64| asked.binary_search(id).is_ok_and(|index| plan.needed.contains(&(held.len() + index)));
+        let is_kept = |id: &i64, pending: &Pending| match pending.since {
+            Some(_) => needed(id),
+            None => plan.anywhere.as_ref() == Some(&pending.ask),
+        };
+        let withdrawn: Vec<_> = self.asks.extract_if(.., |id, pending| !is_kept(id, pending)).collect();
+        let mut changes: Vec<_> = withdrawn.iter().map(|(id, pending)| self.change(*id, &pending.ask, 0)).collect();
+        let waits = self.asks.values().any(|pending| pending.since.is_none());
+        let aimed = |Space { host, size, alone, .. }| (Anywhere { hosts: vec![host], size, alone }, Some(now.moment));
+        for (ask, since) in
+            plan.asks.into_iter().map(aimed).chain(plan.anywhere.filter(|_| !waits).map(|ask| (ask, None)))
+        {
+            self.asks_made += 1;
+            changes.push(self.change(self.asks_made, &ask, 1));
+            self.asks.insert(self.asks_made, Pending { ask, since });
+        }
+        changes
+    }
+}
