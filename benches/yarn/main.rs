@@ -6,6 +6,7 @@
 pub mod cluster;
 mod data;
 mod launches;
+mod submit;
 
 use std::{env, time::Instant};
 
@@ -25,10 +26,15 @@ const BENCHMARKS: &[(&str, bool, Benchmark)] = &[
     ("mapreduce", true, |cluster, _| time_job(|name| cluster.words().mapreduce(name))),
 ];
 
+/// These start clusters of their own, and compare with other things than a stock node.
+const SUBMISSIONS: &[(&str, fn() -> Figures)] =
+    &[("submit", submit::on_wharf), ("submit-stock", submit::on_stock), ("submit-million", submit::million)];
+
 fn main() {
     let names: Vec<String> = env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let known: Vec<&str> = BENCHMARKS.iter().map(|(name, ..)| *name).collect();
+    let known: Vec<&str> =
+        BENCHMARKS.iter().map(|(name, ..)| *name).chain(SUBMISSIONS.iter().map(|(name, _)| *name)).collect();
     assert!(names.iter().all(|name| known.contains(name)), "the benchmarks are: {}", known.join(", "));
     cluster::isolated(&names, || {
         for &(name, hdfs, benchmark) in BENCHMARKS.iter().filter(|(name, ..)| names.is_empty() || names.contains(name))
@@ -38,6 +44,10 @@ fn main() {
             for ((what, stock), (_, wharf)) in stock.into_iter().zip(wharf) {
                 println!("  {what:<58} {stock:>10.1} {wharf:>10.1}");
             }
+        }
+        for (name, benchmark) in SUBMISSIONS.iter().filter(|(name, _)| names.is_empty() || names.contains(name)) {
+            println!("\n{name}");
+            benchmark().into_iter().for_each(|(what, figure)| println!("  {what:<58} {figure:>10.2}"));
         }
     });
 }

@@ -8,3 +8,4 @@ mod extensions;
 mod jobs;
 mod membership;
 mod recovery;
+mod submit;

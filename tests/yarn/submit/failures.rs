@@ -1,0 +1,141 @@
+//! Nodes, masters and the ResourceManager die, and every task still gives its result.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    io::Read,
+};
+
+use serde_json::{Value, json};
+
+use super::{User, by_host, is_alive, kill_now, with_hdfs};
+use crate::cluster::{self, Kind, Options, wait_for};
+
+const TASKS: u64 = 10_000;
+
+fn descendants(root: i32) -> Vec<i32> {
+    let threads = fs::read_dir(format!("/proc/{root}/task")).into_iter().flatten().flatten();
+    let children: String =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    [root].into_iter().chain(children.split_whitespace().flat_map(|pid| descendants(pid.parse().unwrap()))).collect()
+}
+
+/// The tasks whose end is in the application's directory. `None` if a file was replaced meanwhile.
+fn recorded(user: User, id: &str) -> Option<BTreeSet<u64>> {
+    let (hdfs, mut text) = (user.0.hdfs(), String::new());
+    let files = hdfs.list_status(&format!("/user/root/.wharf/{id}/results"), false).ok()?;
+    for file in files.iter().filter(|file| !file.path.ends_with(".partial")) {
+        hdfs.read(&file.path).ok()?.read_to_string(&mut text).ok()?;
+    }
+    Some(text.lines().filter_map(|line| serde_json::from_str::<Value>(line).unwrap()["ended"][0].as_u64()).collect())
+}
+
+/// How often each task has begun.
+fn runs(user: User) -> BTreeMap<u64, usize> {
+    let mut runs = BTreeMap::new();
+    let text = fs::read_to_string(user.shared("runs")).unwrap();
+    text.split_inclusive('\n')
+        .filter_map(|line| line.strip_suffix('\n')?.parse().ok())
+        .for_each(|task| *runs.entry(task).or_default() += 1);
+    runs
+}
+
+#[test]
+fn ten_thousand_tasks_outlive_a_node_a_daemon_and_their_master() {
+    cluster::run(with_hdfs(), |cluster| {
+        let mut nodes: Vec<_> = (0..3).map(|_| cluster.start_node(Kind::Wharf, &[])).collect();
+        let user = User(cluster);
+        let (path, limit) = (user.shared("runs").display().to_string(), user.shared("limit"));
+        let allow = |count: u64| fs::write(&limit, format!("{count}\n")).unwrap();
+        allow(3_000);
+        // Tasks past the limit wait, so that each fault strikes in the middle, whatever the machine's speed.
+        let script = format!(
+            "echo $WHARF_INDEX >>{path}; until read most <{} && [ $WHARF_INDEX -le $most ]; do sleep 0.1; done
+             echo result $WHARF_INDEX",
+            limit.display()
+        );
+        let id = user.submit(&format!("--array 1-{TASKS} --mem 64M -Dwharf.node-timeout=15s"), &script);
+        let mut waiter = user.start(&format!("wait {id}"), "");
+        let mut settled = BTreeMap::new();
+        let mut note_reported = |least: u64| {
+            let enough = |status: &Value| status["counts"]["succeeded"].as_u64() >= Some(least);
+            let status =
+                user.until(&id, "progress", |status| enough(status) && status["cluster"]["master"].is_string());
+            let reported = status["counts"]["succeeded"].as_u64().unwrap() as usize;
+            let tasks = wait_for("the results", || recorded(user, &id).filter(|tasks| tasks.len() >= reported));
+            let runs = runs(user);
+            tasks.into_iter().for_each(|task| _ = settled.entry(task).or_insert(runs[&task]));
+            status
+        };
+
+        let status = note_reported(1_000);
+        user.until(&id, "every node has work", |status| by_host(status, "running").len() == 3);
+        let doomed = nodes.iter().position(|node| status["cluster"]["master"] != node.host.as_str()).unwrap();
+        let mut doomed = nodes.remove(doomed);
+        descendants(doomed.daemon().pid() as i32).into_iter().for_each(kill_now);
+        allow(6_000);
+
+        note_reported(4_000);
+        nodes[0].daemon().kill();
+        nodes[0].start();
+        allow(9_000);
+
+        note_reported(7_000);
+        kill_now(user.master_pid(&id, &[&nodes[0], &nodes[1]]));
+        allow(TASKS);
+
+        waiter.succeed();
+        let status = user.show(&id);
+        assert_eq!(status["counts"]["succeeded"], TASKS, "{status:#}");
+        let results: BTreeSet<_> = user.lines(&id).into_iter().collect();
+        assert!(results == (1..=TASKS).map(|task| format!("result {task}")).collect(), "{} results", results.len());
+        let runs = runs(user);
+        assert!(settled.iter().all(|(task, count)| runs[task] == *count), "a task that was reported ran again");
+        let attempts = cluster::as_list(&cluster.rest(&format!("apps/{id}/appattempts"))["appAttempts"]["appAttempt"]);
+        assert_eq!(attempts.len(), 2);
+        // Only what the dead node had in hand runs twice. It held four tasks at a time.
+        let repeated = runs.values().filter(|count| **count > 1).count();
+        assert!(repeated <= 4 && status["cluster"]["lost_attempts"].as_u64() <= Some(4), "{repeated}: {status:#}");
+    });
+}
+
+#[test]
+fn running_work_outlives_its_master_and_the_resourcemanager() {
+    cluster::run(Options { recovery: true, ..with_hdfs() }, |cluster| {
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let (user, go) = (User(cluster), cluster.root.join("shared/go"));
+        let script = format!("echo $$; until [ -e {} ]; do sleep 0.1; done; echo done", go.display());
+        let id = user.submit("--array 1-6%2 --mem 64M --restart on-failure --restart-limit 0", &script);
+        let mut follower = user.start(&format!("logs -f {id}"), "");
+        let pids = |count: usize| {
+            let pids = || follower.output().lines().map(|pid| pid.parse().unwrap()).collect::<Vec<i32>>();
+            wait_for("tasks to start", || Some(pids()).filter(|pids| pids.len() == count))
+        };
+        let first = pids(2);
+        let master = user.master_pid(&id, &[&node]);
+        kill_now(master);
+        wait_for("another master", || {
+            let attempts = cluster.rest(&format!("apps/{id}/appattempts"));
+            (cluster::as_list(&attempts["appAttempts"]["appAttempt"]).len() == 2).then_some(())
+        });
+        user.until(&id, "the new master has it", |status| status["cluster"]["allocations"] == 1);
+        cluster.restart_resourcemanager();
+        assert!(first.iter().all(|pid| is_alive(*pid)));
+
+        // Taking the container away costs its tasks no retry, of which they have none.
+        let listed: Value =
+            serde_json::from_str(&cluster.spawn("ps", &mut node.wharf(&["ps", "--json"])).succeed().stdout).unwrap();
+        let held = listed["allocations"].as_array().unwrap().iter().find(|each| each["reusable"] == true).unwrap();
+        cluster.spawn("stop", &mut node.wharf(&["stop", held["id"].as_str().unwrap()])).succeed();
+        pids(4);
+        fs::write(go, "").unwrap();
+        assert_eq!(follower.succeed().stdout.matches("done").count(), 6);
+        let status = user.show(&id);
+        assert_eq!((&status["counts"]["succeeded"], &status["cluster"]["lost_attempts"]), (&json!(6), &json!(2)));
+        let attempts = &user.show(&format!("{id}/1"))["attempts"];
+        assert_eq!(
+            (&attempts[0]["outcome"]["reason"], &attempts[1]["outcome"]["exit_code"]),
+            (&json!("lost"), &json!(0))
+        );
+    });
+}
