@@ -27,7 +27,7 @@ use crate::{
     http::{self, Access, Server, Tcp, TcpError},
     keeper::Zygote,
     model::{Layout, LogFormat, LogLevel, Settings},
-    platform::machine,
+    platform::{directory, machine},
     yarn::node::{self as yarn, Door, NodeError},
 };
 
@@ -41,6 +41,8 @@ const LAST_REPLIES: Duration = Duration::from_millis(50);
 pub enum DaemonError {
     #[error("another daemon is already running on {}", .0.display())]
     AlreadyRunning(PathBuf),
+    #[error("Wharf needs Linux 5.6 or later, with the openat2 system call allowed: {0}")]
+    Kernel(io::Error),
     #[error(transparent)]
     Tcp(#[from] TcpError),
     #[error("could not {action}: {source}")]
@@ -59,6 +61,7 @@ fn could_not(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Daemon
 pub fn run(settings: Settings, yarn: Option<yarn::Options>) -> Result<(), DaemonError> {
     // A daemon that has restarted itself would be called `exe`.
     _ = nix::sys::prctl::set_name(c"wharf");
+    directory::check_kernel().map_err(DaemonError::Kernel)?;
     let zygote = Zygote::start().map_err(could_not("start the zygote"))?;
     start_logging(&settings);
     machine::raise_open_files_limit().map_err(could_not("raise the limit on open files"))?;

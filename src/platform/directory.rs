@@ -55,6 +55,11 @@ pub fn enter_cached(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Fails if the kernel lacks `openat2`, which all of this module rests on.
+pub fn check_kernel() -> io::Result<()> {
+    open(AT_FDCWD, "/".as_ref(), OFlag::O_PATH, ResolveFlag::empty()).map(drop)
+}
+
 pub fn status(file: impl AsFd) -> io::Result<FileStat> {
     Ok(stat::fstat(file)?)
 }

@@ -119,6 +119,42 @@ impl Family {
     }
 }
 
+/// All beneath `root`, at a cost that follows their number and not the machine's. The kernel's lists of
+/// children can leave one out while another exits, so a walk counts only if the next agrees with it.
+/// Failing that, or on a kernel built without the lists, all of `/proc` is read.
+pub fn descendants(root: u32) -> Vec<u32> {
+    const WALKS: usize = 5;
+    let mut last = None;
+    for found in (0..WALKS).map_while(|_| walk_down(root)) {
+        if last.as_ref() == Some(&found) {
+            return found;
+        }
+        last = Some(found);
+    }
+    Family::read().descendants(root).iter().map(|stat| stat.pid).collect()
+}
+
+fn walk_down(root: u32) -> Option<Vec<u32>> {
+    fs::metadata(format!("/proc/{root}/task/{root}/children")).ok()?;
+    let (mut found, mut known, mut next) = (vec![root], HashSet::from([root]), 0);
+    while let Some(pid) = found.get(next) {
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
+            let listed = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            let children = listed.split_ascii_whitespace().filter_map(|child| child.parse::<u32>().ok());
+            found.extend(children.filter(|child| known.insert(*child)));
+        }
+        next += 1;
+    }
+    Some(found.split_off(1))
+}
+
+/// Whether the two have one address space, as from a `vfork` until its `exec`. False if the kernel won't say.
+pub fn share_memory(pid: u32, other: u32) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: the call takes five integers.
+    unsafe { libc::syscall(libc::SYS_kcmp, pid, other, KCMP_VM, 0_usize, 0_usize) == 0 }
+}
+
 /// Names one process within one boot: whatever takes its pid later is born later.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
@@ -244,7 +280,10 @@ pub fn reap(pid: Option<u32>, wait: bool) -> Reaped {
 
 #[cfg(test)]
 mod tests {
-    use std::process::Command;
+    use std::{
+        io::{BufRead, BufReader},
+        process::{Command, Stdio},
+    };
 
     use super::*;
 
@@ -254,6 +293,23 @@ mod tests {
         let line = format!("7 (a) Z 1 (b) S {}\n", tail.join(" "));
         let stat = Stat::parse(7, line.as_bytes()).unwrap();
         assert_eq!((stat.parent, stat.session, stat.born, stat.dead), (4, 6, 22, false));
+    }
+
+    #[test]
+    fn descendants_are_found_beneath_any_thread_and_at_any_depth() {
+        let mut command = Command::new("sh");
+        command.args(["-c", "setsid sh -c 'echo $$; read line'; true"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        // A child is listed under the thread that made it, for as long as that lives.
+        let check = move || {
+            let mut child = command.spawn().unwrap();
+            let grandchild = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            let grandchild: u32 = grandchild.parse().unwrap();
+            let (below, all) = (descendants(child.id()), descendants(std::process::id()));
+            child.wait().unwrap();
+            assert_eq!(below, [grandchild]);
+            assert!(all.contains(&child.id()) && all.contains(&grandchild));
+        };
+        std::thread::spawn(check).join().unwrap();
     }
 
     #[test]

@@ -7,9 +7,13 @@ use std::{
     process::Command,
 };
 
+use nix::sys::signal::Signal;
 use wharfd::model::{Container, ContainerRequest, ContainerState, Enforcer, Isolation, Node, Outcome, Reason, Until};
+use wharfd::platform::process;
 
-use crate::support::{Account, Daemon, Ran, Running, for_each_isolation, is_alive, is_root, until};
+use crate::support::{
+    Account, Daemon, Ran, Running, for_each_isolation, is_alive, is_root, keeper_of, send_signal, skip, until,
+};
 
 /// Touches this many MiB, and keeps them in use for good.
 fn hog(mib: u32) -> String {
@@ -36,6 +40,17 @@ fn submit(daemon: &Daemon, options: &[&str], script: &str) -> String {
 
 fn exec(daemon: &Daemon, allocation: &str, script: &str) -> String {
     daemon.wharf(["exec", allocation, "-d", "--", "bash", "-c", script]).line()
+}
+
+/// Like [`exec`], with a memory limit of its own.
+fn exec_within(daemon: &Daemon, allocation: &str, memory: &str, script: &str) -> String {
+    let (command, cwd) = (["bash", "-c", script].map(Into::into).into(), Some(daemon.dir().into()));
+    let request = ContainerRequest { command, cwd, memory: memory.parse().ok(), ..Default::default() };
+    daemon.client().allocation(allocation).start(&request).unwrap().id.to_string()
+}
+
+fn has_python(daemon: &Daemon) -> bool {
+    Ran::of(&mut daemon.shell("command -v python3")).status.success()
 }
 
 fn container(daemon: &Daemon, id: &str) -> Container {
@@ -192,11 +207,7 @@ fn memory_is_limited_while_the_daemon_is_down() {
 fn a_container_with_a_limit_of_its_own_overruns_alone() {
     on_each(|daemon| {
         let allocation = daemon.wharf(["alloc", "--mem", "400M"]).line();
-        let limited = |memory: &str, script: &str| {
-            let command = ["bash", "-c", script].map(Into::into).into();
-            let request = ContainerRequest { command, memory: memory.parse().ok(), ..Default::default() };
-            daemon.client().allocation(&allocation).start(&request).unwrap().id.to_string()
-        };
+        let limited = |memory: &str, script: &str| exec_within(daemon, &allocation, memory, script);
         let larger = exec(daemon, &allocation, &holder(150, "larger"));
         pid_in(daemon, "larger");
         let end = outcome(daemon, &limited("32M", &hog(100)));
@@ -208,6 +219,75 @@ fn a_container_with_a_limit_of_its_own_overruns_alone() {
         }
         assert_eq!(container(daemon, &larger).state, ContainerState::Running);
     });
+}
+
+#[test]
+fn an_oom_names_the_allocations_limit_when_that_is_the_one_that_was_hit() {
+    on_each(|daemon| {
+        let allocation = daemon.wharf(["alloc", "--mem", "100M"]).line();
+        exec(daemon, &allocation, &holder(30, "smaller"));
+        pid_in(daemon, "smaller");
+        let end = outcome(daemon, &exec_within(daemon, &allocation, "95M", &hog(85)));
+        assert!(end.message.starts_with("ran out of memory; its allocation's limit is 100 MiB"), "{end:?}");
+    });
+}
+
+#[test]
+fn polling_kills_no_sibling_for_the_memory_of_a_container_that_it_has_just_killed() {
+    let daemon = &Daemon::builder().setting("isolation", "polling").start();
+    let allocation = daemon.wharf(["alloc", "--mem", "200M"]).line();
+    let larger = exec(daemon, &allocation, &holder(150, "larger"));
+    pid_in(daemon, "larger");
+    let script = format!("echo $$ >waiting; until [ -e go ]; do sleep 0.05; done; {}", holder(120, "held"));
+    let victim = exec_within(daemon, &allocation, "32M", &script);
+    // So that one look finds both limits passed.
+    let keeper = keeper_of(pid_in(daemon, "waiting"));
+    send_signal(keeper, Signal::SIGSTOP);
+    daemon.write("go", "");
+    pid_in(daemon, "held");
+    send_signal(keeper, Signal::SIGCONT);
+    assert_eq!(outcome(daemon, &victim).reason, Reason::Oom);
+    daemon.wharf(["stop", &larger]).ok();
+    let end = outcome(daemon, &larger);
+    assert_eq!((end.reason, end.signal), (Reason::Stopped, Some(15)));
+}
+
+#[test]
+fn polling_counts_memory_once_while_the_child_of_a_vfork_shares_it() {
+    let daemon = &Daemon::builder().setting("isolation", "polling").start();
+    if !has_python(daemon) {
+        return if in_guest() { leave_to_host() } else { skip("needs python3") };
+    }
+    // The child waits to open a pipe, which comes before its `exec`.
+    let program = "import os; held = b'x' * (100 << 20); os.mkfifo('gate'); print(os.getpid(), flush=True); \
+        os.posix_spawn('/bin/true', ['true'], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 9, 'gate', os.O_RDONLY, 0)])";
+    let allocation = daemon.wharf(["alloc", "--mem", "1G"]).line();
+    let spawner = exec_within(daemon, &allocation, "160M", &format!("exec python3 -c \"{program}\" >pid"));
+    let pid = pid_in(daemon, "pid");
+    until("it has a child", || !process::descendants(pid).is_empty() || !is_alive(pid));
+    // This proves that the keeper has looked since.
+    assert_eq!(outcome(daemon, &exec_within(daemon, &allocation, "32M", &hog(100))).reason, Reason::Oom);
+    let _open = fs::File::options().read(true).write(true).open(daemon.path("gate")).unwrap();
+    assert_eq!(outcome(daemon, &spawner), Outcome::exited(0));
+}
+
+#[test]
+fn on_a_kernel_without_openat2_the_daemon_says_which_it_needs() {
+    let daemon = Daemon::builder().prepare();
+    if !has_python(&daemon) {
+        return if in_guest() { leave_to_host() } else { skip("needs python3") };
+    }
+    // A seccomp filter answers call 437 with ENOSYS, as a kernel before 5.6 does.
+    let old_kernel = "import ctypes, os, struct
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 437), (6, 0, 0, 0x50000 + 38), (6, 0, 0, 0x7fff0000)]
+code = ctypes.create_string_buffer(b''.join(struct.pack('HBBI', *step) for step in steps))
+prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+assert prctl(38, word(1), word(0), word(0), word(0)) == 0
+assert prctl(22, word(2), struct.pack('HP', len(steps), ctypes.addressof(code))) == 0
+os.execvp('wharf', ['wharf', 'daemon'])";
+    daemon.binary();
+    Ran::of(daemon.program("python3", None).args(["-c", old_kernel])).exits(1).says("needs Linux 5.6 or later");
+    assert!(!daemon.state_dir().exists());
 }
 
 #[test]
@@ -290,8 +370,16 @@ fn in_guest() -> bool {
 
 /// Unlike `skip` it is no failure in CI, which also runs the guest.
 fn leave_to_guest() {
+    leave("tests/guest/run runs it");
+}
+
+fn leave_to_host() {
+    leave("it runs outside the guest");
+}
+
+fn leave(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    io::stderr().write_all(format!("\nSKIPPED {test}: tests/guest/run runs it\n").as_bytes()).unwrap();
+    io::stderr().write_all(format!("\nSKIPPED {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// Runs `setup` in a shell, which then becomes the daemon.

@@ -230,9 +230,9 @@ pub(super) fn outcome(end: TreeEnd, cause: Option<Cause>, memory_bytes: u64) -> 
         (Some(cause), _) => cause,
         _ if end.out_of_memory && !status.success() => Cause::new(
             Reason::Oom,
-            match (end.memory_bytes, memory_bytes) {
-                (0, 0) => "killed because the machine ran out of memory".into(),
-                (0, limit) => {
+            match (end.own_limit_hit, memory_bytes) {
+                (None, 0) => "killed because the machine ran out of memory".into(),
+                (None, limit) => {
                     let peak = end.peak_bytes.map(|peak| format!(", and its peak was {}", Size(peak).rounded()));
                     format!(
                         "ran out of memory; its allocation's limit is {}{}",
@@ -240,7 +240,7 @@ pub(super) fn outcome(end: TreeEnd, cause: Option<Cause>, memory_bytes: u64) -> 
                         peak.unwrap_or_default()
                     )
                 }
-                (own, _) => format!("ran out of memory; its limit is {}", Size(own).rounded()),
+                (Some(own), _) => format!("ran out of memory; its limit is {}", Size(own).rounded()),
             },
         ),
         (None, Some(signal)) => {

@@ -15,6 +15,8 @@ use crate::platform::{
 /// A group is replaced if more than this, or a sixteenth of the new limit, is still charged to it:
 /// what one allocation left in tmpfs must not count against the next.
 const LEFTOVER_BYTES: u64 = 8 << 20;
+/// A peak this close to a limit has reached it: the charge that failed may have been for many pages.
+const NEAR_BYTES: u64 = 1 << 20;
 /// Empty leaves kept for the next trees.
 const SPARE_LEAVES: usize = 2;
 
@@ -138,10 +140,9 @@ impl<'a> CgroupCell<'a> {
         Ok(tree)
     }
 
-    /// Capped at the limit, since a leaf remembers earlier tenants, which may have had a higher one.
     fn peak_bytes(&self, leaf: &Leaf) -> Option<u64> {
         let file = self.open(&leaf.name, self.cgroups.peak_file()).ok()?;
-        reread(&file, |text| text.trim().parse().ok()).map(|peak: u64| peak.min(self.limits.memory_bytes))
+        reread(&file, |text| text.trim().parse().ok())
     }
 
     fn index(&self, tree: Tree) -> usize {
@@ -265,14 +266,19 @@ impl Cell for CgroupCell<'_> {
     fn finish(&mut self, tree: Tree) -> TreeEnd {
         let Occupied { leaf, status, disturbed, .. } = self.trees.swap_remove(self.index(tree));
         let kills = reread(&leaf.events, |text| Some(value_of(text, "oom_kill")));
-        let (memory_bytes, out_of_memory) = (leaf.memory_bytes(), kills.is_some_and(|kills| kills > 0));
-        let peak_bytes = out_of_memory.then(|| self.peak_bytes(&leaf)).flatten();
+        let (own, out_of_memory) = (leaf.memory_bytes(), kills.is_some_and(|kills| kills > 0));
+        let peak = out_of_memory.then(|| self.peak_bytes(&leaf)).flatten();
+        let own_limit_hit =
+            (out_of_memory && own > 0 && peak.is_none_or(|peak| peak + NEAR_BYTES >= own)).then_some(own);
+        // A leaf remembers earlier tenants, which may have had a higher limit.
+        let limit = self.limits.memory_bytes;
+        let peak_bytes = peak.map(|peak| if limit == 0 { peak } else { peak.min(limit) });
         if kills == Some(0) && !disturbed && self.spare.len() < SPARE_LEAVES {
             self.spare.push(leaf);
         } else {
             self.cgroups.remove(&leaf.name);
         }
-        TreeEnd { status, out_of_memory, peak_bytes, memory_bytes }
+        TreeEnd { status, out_of_memory, peak_bytes, own_limit_hit }
     }
 
     fn remove(&mut self) {

@@ -85,8 +85,8 @@ pub struct TreeEnd {
     pub out_of_memory: bool,
     /// The most that it held, if it ran out of memory and that is known.
     pub peak_bytes: Option<u64>,
-    /// The limit that it had of its own, or zero.
-    pub memory_bytes: u64,
+    /// Its own limit, if that is the one that it ran into.
+    pub own_limit_hit: Option<u64>,
 }
 
 /// Holds one allocation at a time, as any number of trees under shared limits.

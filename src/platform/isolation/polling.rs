@@ -37,8 +37,9 @@ struct Followed {
     status: Option<ExitStatus>,
     /// Its own limit, or zero.
     memory_bytes: u64,
-    /// What it held when it was killed for that.
+    /// What it held when it was killed for memory.
     fatal_bytes: Option<u64>,
+    over_own_limit: bool,
     /// As of the last look.
     seen: Vec<Stat>,
 }
@@ -60,18 +61,19 @@ impl PollingCell {
         self.trees.iter().position(|each| each.key == tree.key).expect("a tree is not used after `finish`")
     }
 
-    fn members_in(&self, family: &Family, tree: &Followed) -> Vec<u32> {
+    fn members_of(&self, tree: &Followed) -> Vec<u32> {
         if !tree.reaper_exited {
-            return family.descendants(tree.reaper.pid).iter().map(|stat| stat.pid).collect();
+            return process::descendants(tree.reaper.pid);
         }
         // What a killed reaper leaves comes to us.
+        let family = Family::read();
         let is_reaper = |pid| self.trees.iter().any(|tree| tree.reaper.pid == pid && !tree.reaper_exited);
         let orphans = family.children(std::process::id()).iter().filter(|child| !is_reaper(child.pid));
         orphans.flat_map(|&orphan| [orphan].into_iter().chain(family.descendants(orphan.pid))).map(|s| s.pid).collect()
     }
 
     fn signal(&self, index: usize, signal: i32) {
-        process::signal_listed(|| self.members_in(&Family::read(), &self.trees[index]), &[signal]);
+        process::signal_listed(|| self.members_of(&self.trees[index]), &[signal]);
     }
 
     /// Brings `seen` up to date, and says whether anything has run or grown. The cost follows the
@@ -104,24 +106,24 @@ impl PollingCell {
     }
 }
 
+/// Until it calls `exec`, the child of a `vfork` shows all of its parent's memory as its own.
 fn held_bytes(tree: &Followed) -> u64 {
-    tree.seen.iter().map(|stat| held_share(stat.pid)).sum()
+    tree.seen.iter().filter(|stat| !process::share_memory(stat.pid, stat.parent)).map(|stat| held_share(stat.pid)).sum()
 }
 
-/// Kills the largest of these trees if they hold more than `limit` together, and gives the room that is left.
-fn enforce(trees: &mut [Followed], limit: u64) -> u64 {
+/// Condemns the largest of these trees if they hold more than `limit` together, and gives the room that is left.
+fn judge(trees: &mut [&mut Followed], limit: u64) -> u64 {
     if limit == 0 {
         return u64::MAX;
     }
     // Resident size is cheap to read, and never less than what is held.
     let mut used: u64 = trees.iter().flat_map(|tree| &tree.seen).map(|stat| stat.resident_bytes).sum();
     if used > limit {
-        let held: Vec<u64> = trees.iter().map(held_bytes).collect();
+        let held: Vec<u64> = trees.iter().map(|tree| held_bytes(tree)).collect();
         used = held.iter().sum();
         if let Some((largest, held)) = trees.iter_mut().zip(held).max_by_key(|(_, held)| *held).filter(|_| used > limit)
         {
-            largest.fatal_bytes = largest.fatal_bytes.max(Some(held));
-            largest.seen.iter().for_each(|stat| stat.identity().signal(libc::SIGKILL));
+            largest.fatal_bytes = Some(held);
         }
     }
     limit.saturating_sub(used)
@@ -154,8 +156,7 @@ impl Cell for PollingCell {
     fn limit(&mut self, limits: Limits) -> io::Result<()> {
         if !self.trees.is_empty() {
             priority::change(&self.spawner, self.limits, limits, true, || {
-                let family = Family::read();
-                self.trees.iter().flat_map(|tree| self.members_in(&family, tree)).collect()
+                self.trees.iter().flat_map(|tree| self.members_of(tree)).collect()
             });
         }
         self.limits = limits;
@@ -192,6 +193,7 @@ impl Cell for PollingCell {
             status: None,
             memory_bytes: program.memory_bytes,
             fatal_bytes: None,
+            over_own_limit: false,
             seen: vec![],
         });
         Ok(Tree { pid, key })
@@ -226,7 +228,7 @@ impl Cell for PollingCell {
     }
 
     fn members(&self, tree: Tree) -> Vec<u32> {
-        self.members_in(&Family::read(), &self.trees[self.index(tree)])
+        self.members_of(&self.trees[self.index(tree)])
     }
 
     fn kill(&mut self, tree: Tree) {
@@ -254,8 +256,10 @@ impl Cell for PollingCell {
     }
 
     fn finish(&mut self, tree: Tree) -> TreeEnd {
-        let Followed { status, fatal_bytes, memory_bytes, .. } = self.trees.swap_remove(self.index(tree));
-        TreeEnd { status, out_of_memory: fatal_bytes.is_some(), peak_bytes: fatal_bytes, memory_bytes }
+        let Followed { status, fatal_bytes, memory_bytes, over_own_limit, .. } =
+            self.trees.swap_remove(self.index(tree));
+        let own_limit_hit = over_own_limit.then_some(memory_bytes);
+        TreeEnd { status, out_of_memory: fatal_bytes.is_some(), peak_bytes: fatal_bytes, own_limit_hit }
     }
 
     fn police(&mut self) -> Option<Duration> {
@@ -268,11 +272,17 @@ impl Cell for PollingCell {
             return Some(self.interval);
         }
         let mut room = u64::MAX;
-        for tree in self.trees.chunks_mut(1) {
-            let own = tree[0].memory_bytes;
-            room = room.min(enforce(tree, own));
+        for tree in self.trees.iter_mut().filter(|tree| tree.fatal_bytes.is_none()) {
+            let own = tree.memory_bytes;
+            room = room.min(judge(&mut [&mut *tree], own));
+            tree.over_own_limit = tree.fatal_bytes.is_some();
         }
-        room = room.min(enforce(&mut self.trees, limit));
+        // Dying takes time, and nobody else must pay for memory that is on its way back.
+        let mut spared: Vec<_> = self.trees.iter_mut().filter(|tree| tree.fatal_bytes.is_none()).collect();
+        room = room.min(judge(&mut spared, limit));
+        // At every look, since what was forked just before the last is no longer counted.
+        let condemned = self.trees.iter().filter(|tree| tree.fatal_bytes.is_some());
+        condemned.flat_map(|tree| &tree.seen).for_each(|stat| stat.identity().signal(libc::SIGKILL));
         let to_fill = Duration::from_secs_f64(room as f64 / GROWTH_BYTES_PER_SECOND);
         self.interval = to_fill.clamp(QUICKEST, SLOWEST_ACTIVE);
         Some(self.interval)
