@@ -191,7 +191,12 @@ impl AllocationActor {
             node.board.lock().apply_to_containers(id, localize);
             let watcher = node.clone();
             let progress = move |text: String| watcher.board.lock().set_details(id, &text);
-            node.files.place(placement(&node, &record, record.spec.files.clone()), progress).await
+            let placement = placement(&node, &record, record.spec.files.clone());
+            if record.keeps_files {
+                node.files.replenish(placement, progress).await
+            } else {
+                node.files.place(placement, progress).await
+            }
         };
         self.preparation.ensure((), context, work, |placed, this, context| match placed {
             Ok(()) => {

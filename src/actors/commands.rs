@@ -12,7 +12,7 @@ use crate::{
         limits,
         records::{
             AllocationEvent, AllocationPhase, ContainerEvent, ContainerPhase, ContainerRecord, Digest, Ending, Entry,
-            Home, Stop, Then, with_files,
+            Revival, Stop, Then, with_files,
         },
     },
     platform::clock,
@@ -151,19 +151,19 @@ fn localize(launcher: &Launcher, id: AllocationId, files: Vec<FileSpec>) -> Resu
         }
         let shared = || allocation::placement(launcher, &entry.allocation, files.clone());
         let own = entry.unfinished().filter(|record| {
-            record.prepared && !record.spec.request.files.is_empty() && record.home != Some(Home::Shared)
+            let request = &record.spec.request;
+            record.prepared && !request.files.is_empty() && !request.scratch
         });
         let own = own.filter_map(|record| {
-            let directory = entry.private_dir(record, &launcher.layout)?;
-            Some(Placement { container: Some(record.name.clone()), directory, ..shared() })
+            let shared = shared();
+            let directory = entry.private_dir(record, &launcher.layout).filter(|own| *own != shared.directory)?;
+            Some(Placement { container: Some(record.name.clone()), directory, ..shared })
         });
         Ok([shared()].into_iter().chain(own).collect::<Vec<_>>())
     })?;
     let node = launcher.node.clone();
     Ok(Box::pin(async move {
-        for placement in placements {
-            node.files.place(placement, drop).await.map_err(|error| Refusal::invalid(error.to_string()))?;
-        }
+        node.files.place_all(placements).await.map_err(|error| Refusal::invalid(error.to_string()))?;
         record_homes(&node, id);
         let mut state = node.board.lock();
         state.edit(id, |record| Arc::make_mut(&mut record.spec).files = with_files(&record.spec.files, &files));
@@ -255,7 +255,7 @@ fn on_container(launcher: &Launcher, id: &ContainerId, command: ContainerCommand
                 Err(unfit("is attached to a client"))
             }
             ContainerPhase::Stopping { stop: Stop { then: Then::Finish, .. }, .. } => Err(unfit("is being stopped")),
-            ContainerPhase::Finished(_) => Ok(ContainerEvent::Revive { counts: true }),
+            ContainerPhase::Finished(_) => Ok(ContainerEvent::Revive(Revival::Restart)),
             _ => Ok(ContainerEvent::Stop(Stop { then: Then::StartAgain, ..stop(Ending::given(reason, message)) })),
         }
     };

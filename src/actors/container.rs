@@ -17,7 +17,9 @@ use crate::{
     keeper::{RunStatus, Start},
     model::{
         Cause, ContainerId, Moment, Outcome, Reason, Step,
-        records::{ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Refit, Stop, Then, with_files},
+        records::{
+            ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Leftovers, Refit, Stop, Then, with_files,
+        },
     },
     platform::clock,
 };
@@ -156,7 +158,13 @@ impl ContainerActor {
                 entry.is_some_and(|entry| entry.may_launch()),
             )
         };
-        let Some(record) = record else { return self.retire(context) };
+        let Some(record) = record else {
+            // One that is stopped between attempts may see its allocation end first.
+            if self.launcher.board.lock().container(&self.id).is_some_and(|record| record.spec.request.scratch) {
+                self.launcher.files.discard(self.launcher.layout.container_work(&self.id));
+            }
+            return self.retire(context);
+        };
         let status = self.launcher.keepers.status(record.run);
         let unsent = status.is_none();
         if let Some(event) = news(&record, status) {
@@ -223,7 +231,8 @@ impl ContainerActor {
 
     fn prepare(&mut self, record: &ContainerRecord, context: &mut Context<Self>) -> Next {
         let spec = record.spec.clone();
-        let next = if spec.request.files.is_empty() { ContainerEvent::Prepared } else { ContainerEvent::Localize };
+        let nothing_to_do = spec.request.files.is_empty() && !(spec.request.scratch && record.leftovers.is_some());
+        let next = if nothing_to_do { ContainerEvent::Prepared } else { ContainerEvent::Localize };
         // A replacement or a rollback does not wait again for what the first attempt waited for.
         if spec.after.is_empty() || record.started.is_some() {
             return ControlFlow::Continue(next);
@@ -274,10 +283,22 @@ impl ContainerActor {
 
     fn place_files(&mut self, record: &ContainerRecord, context: &mut Context<Self>) {
         let (node, id, placement) = (self.launcher.node.clone(), self.id.clone(), self.placement(record));
+        let (spec, leftovers) = (record.spec.clone(), record.leftovers);
         self.wait(record, Purpose::Files(Arc::as_ptr(&record.spec).addr()), context, || async move {
+            if leftovers.is_some() {
+                // A crash may have lost the discard at the end of its last run.
+                if spec.request.scratch {
+                    node.files.discard(node.layout.container_work(&id));
+                }
+                node.files.tidied().await;
+            }
             let watcher = node.clone();
-            let placed =
-                node.files.place(placement?, move |progress| watcher.board.lock().set_detail(&id, progress)).await;
+            let progress = move |text| watcher.board.lock().set_detail(&id, text);
+            let placed = match leftovers {
+                _ if spec.request.files.is_empty() => Ok(()),
+                Some(Leftovers::Kept) => node.files.replenish(placement?, progress).await,
+                Some(Leftovers::Replaced) | None => node.files.place(placement?, progress).await,
+            };
             Some(
                 placed.map_or_else(
                     |error| failed(Reason::FailedToStart, error.to_string()),

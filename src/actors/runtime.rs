@@ -122,6 +122,7 @@ impl Runtime {
         recovery::recover(&launcher, trust, boot);
         let runtime = Self(launcher);
         runtime.drop_ended_files();
+        runtime.drop_ended_scratch();
         runtime.supervise();
         // The mark of a clean exit must be off the disk before anything starts.
         _ = runtime.0.saved().await;
@@ -146,6 +147,20 @@ impl Runtime {
                 .application(*id)
                 .map_or_else(|| live(AllocationId(id.0)), |record| record.state() != ApplicationState::Finished),
         });
+    }
+
+    /// A container that is revived meanwhile waits for this, as for any other discard.
+    fn drop_ended_scratch(&self) {
+        let node = self.node();
+        let is_spent = move |directory: &str| {
+            let (allocation, name) = directory.split_once('.')?;
+            let spent = node.board.read(allocation.parse().ok()?, |entry, _| {
+                let record = entry.containers.iter().rfind(|record| record.name.as_str() == name);
+                record.is_some_and(|record| record.spec.request.scratch && record.is_finished())
+            });
+            spent.ok()?
+        };
+        self.0.files.discard_among(&self.0.layout.work(), move |directory| is_spent(directory) == Some(true));
     }
 
     fn supervise(&self) {

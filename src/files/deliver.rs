@@ -1,4 +1,4 @@
-//! Filling one work directory: every copy is made ready out of sight, and then each is moved in.
+//! Filling work directories: every copy is made ready out of sight, and then each is moved in.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -92,28 +92,83 @@ impl Drop for Staged<'_> {
     }
 }
 
+/// A work directory that is open to be filled.
+struct Site<'a> {
+    delivery: &'a Delivery<'a>,
+    wanted: &'a [Wanted],
+    directory: Directory,
+    /// The user's room in the cache, if copies can be moved here from it.
+    room: Option<Directory>,
+}
+
+/// A copy or a link that waits on the bench of the site at `place`.
+struct Ready<'a> {
+    place: usize,
+    file: &'a Wanted,
+    staged: Staged<'a>,
+    copy: Option<Replica>,
+}
+
+/// Fills all the directories or none, and gives the loans of each.
+pub fn run<'a>(orders: impl Iterator<Item = (Delivery<'a>, Vec<Wanted>)>) -> Result<Vec<Vec<Loan>>, FileError> {
+    let orders = orders.map(|(delivery, wanted)| delivery.with_links(wanted).map(|wanted| (delivery, wanted)));
+    let orders = orders.collect::<Result<Vec<_>, _>>()?;
+    let _turn = turns::take_all(orders.iter().map(|(delivery, _)| &*delivery.placement.directory).collect());
+    let mut made = Vec::new();
+    let sites: Result<Vec<_>, _> = orders.iter().map(|(delivery, wanted)| delivery.open(wanted, &mut made)).collect();
+    sites.and_then(|sites| fill(&sites)).inspect_err(|_| made.iter().for_each(|path| _ = fs::remove_dir(path)))
+}
+
+fn fill(sites: &[Site]) -> Result<Vec<Vec<Loan>>, FileError> {
+    let mut ready = Vec::new();
+    for (place, Site { delivery, wanted, directory, room }) in sites.iter().enumerate() {
+        let bench = Bench { directory: room.as_ref().unwrap_or(directory), in_cache: room.is_some() };
+        for file in *wanted {
+            let prepared = match &file.link {
+                Some(to) => delivery.prepare_link(bench, to).map(|staged| (staged, None)),
+                None => delivery.prepare(bench, file).map(|(staged, copy)| (staged, Some(copy))),
+            };
+            let (staged, copy) = prepared.map_err(|cause| file.recipe.failure(cause))?;
+            ready.push(Ready { place, file, staged, copy });
+        }
+    }
+    let mut loans: Vec<Vec<Loan>> = sites.iter().map(|_| Vec::new()).collect();
+    for (position, Ready { place, file, staged, copy }) in ready.iter().enumerate() {
+        let Site { delivery, directory, .. } = &sites[*place];
+        match as_user(&delivery.placement.user, || delivery.swap_in(directory, staged, file, copy.clone())) {
+            Ok(copy) => loans[*place].extend(copy.map(|copy| Loan { copy, target: file.target.clone() })),
+            Err(error) => {
+                for Ready { place, file, staged, .. } in ready[..position].iter().rev() {
+                    let Site { delivery, directory, .. } = &sites[*place];
+                    as_user(&delivery.placement.user, || swap_out(directory, staged, file)).ok();
+                }
+                return Err(file.recipe.failure(Cause::from(error).at(&file.target)));
+            }
+        }
+    }
+    for Ready { place, file, staged, .. } in &ready {
+        let Site { delivery, directory, .. } = &sites[*place];
+        if delivery.displaced == Displaced::Kept && staged.bench.status(&staged.name).is_ok() {
+            let shelve = || work::shelve(staged.bench, &staged.name, directory, &file.target);
+            as_user(&delivery.placement.user, shelve).map_err(|error| file.recipe.failure(Cause::from(error)))?;
+        }
+    }
+    Ok(loans)
+}
+
 impl Delivery<'_> {
-    pub fn run(&self, wanted: Vec<Wanted>) -> Result<Vec<Loan>, FileError> {
+    /// Adds the directory to `made` if it was missing.
+    fn open<'a>(&'a self, wanted: &'a [Wanted], made: &mut Vec<&'a Path>) -> Result<Site<'a>, FileError> {
         let Placement { user, directory: path, .. } = self.placement;
         let failed = |error| FileError::Directory { path: path.clone(), error };
-        let wanted = self.with_links(wanted)?;
-        let _turn = turns::take(path);
         // Its caller may have deleted the directory by now, and it must not come back.
         if (self.abandoned)() {
             return Err(FileError::Interrupted);
         }
-        let (directory, made) = work::open(path, user).map_err(failed)?;
-        if wanted.is_empty() {
-            return Ok(Vec::new());
-        }
-        let loans = self.shared.copies.room(user).map_err(failed).and_then(|room| {
-            let in_cache = room.shares_mount_with(&directory);
-            self.fill(&directory, Bench { directory: if in_cache { &room } else { &directory }, in_cache }, &wanted)
-        });
-        if made && loans.is_err() {
-            fs::remove_dir(path).ok();
-        }
-        loans
+        let (directory, is_new) = work::open(path, user).map_err(failed)?;
+        made.extend(is_new.then_some(path.as_path()));
+        let room = (!wanted.is_empty()).then(|| self.shared.copies.room(user)).transpose().map_err(failed)?;
+        Ok(Site { delivery: self, wanted, room: room.filter(|room| room.shares_mount_with(&directory)), directory })
     }
 
     fn with_links(&self, wanted: Vec<Wanted>) -> Result<Vec<Wanted>, FileError> {
@@ -125,36 +180,6 @@ impl Delivery<'_> {
             }
         }
         Ok(all)
-    }
-
-    fn fill(&self, directory: &Directory, bench: Bench, wanted: &[Wanted]) -> Result<Vec<Loan>, FileError> {
-        let mut ready = Vec::new();
-        for file in wanted {
-            let prepared = match &file.link {
-                Some(to) => self.prepare_link(bench, to).map(|staged| (staged, None)),
-                None => self.prepare(bench, file).map(|(staged, copy)| (staged, Some(copy))),
-            };
-            ready.push(prepared.map_err(|cause| file.recipe.failure(cause))?);
-        }
-        let mut loans = Vec::new();
-        for (position, (file, (staged, copy))) in wanted.iter().zip(&ready).enumerate() {
-            match as_user(&self.placement.user, || self.swap_in(directory, staged, file, copy.clone())) {
-                Ok(copy) => loans.extend(copy.map(|copy| Loan { copy, target: file.target.clone() })),
-                Err(error) => {
-                    for (file, (staged, _)) in wanted.iter().zip(&ready).take(position).rev() {
-                        as_user(&self.placement.user, || swap_out(directory, staged, file)).ok();
-                    }
-                    return Err(file.recipe.failure(Cause::from(error).at(&file.target)));
-                }
-            }
-        }
-        for (file, (staged, _)) in wanted.iter().zip(&ready) {
-            if self.displaced == Displaced::Kept && staged.bench.status(&staged.name).is_ok() {
-                let shelve = || work::shelve(staged.bench, &staged.name, directory, &file.target);
-                as_user(&self.placement.user, shelve).map_err(|error| file.recipe.failure(Cause::from(error)))?;
-            }
-        }
-        Ok(loans)
     }
 
     /// Returns the copy, with its stamp in its new place. A link has none.

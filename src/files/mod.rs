@@ -30,7 +30,13 @@ mod turns;
 mod unpack;
 mod work;
 
-use std::{collections::HashMap, fs::DirBuilder, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap,
+    fs::{self, DirBuilder},
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 pub use error::{Cause, FileError};
 use futures_util::future::try_join_all;
@@ -117,7 +123,22 @@ impl Files {
         placement: Placement,
         progress: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(), FileError> {
-        self.bring(Arc::new(placement), Displaced::Removed, Arc::new(progress)).await
+        self.bring(vec![placement], Displaced::Removed, Arc::new(progress)).await
+    }
+
+    /// Like [`Self::place`] for several directories. If it fails in one, it changes none.
+    pub async fn place_all(&self, placements: Vec<Placement>) -> Result<(), FileError> {
+        self.bring(placements, Displaced::Removed, Arc::new(drop)).await
+    }
+
+    /// Like [`Self::place`], but only for the files whose names are free.
+    pub async fn replenish(
+        &self,
+        placement: Placement,
+        progress: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<(), FileError> {
+        let missing = self.0.deliveries.run(move |_| work::missing(placement)).await?;
+        self.place(missing, progress).await
     }
 
     /// Like [`Self::place`], but keeps what the files replace until [`Self::conclude`]. Placing the old
@@ -127,7 +148,7 @@ impl Files {
         placement: Placement,
         progress: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<(), FileError> {
-        self.bring(Arc::new(placement), Displaced::Kept, Arc::new(progress)).await
+        self.bring(vec![placement], Displaced::Kept, Arc::new(progress)).await
     }
 
     /// Drops or brings back what a [`Self::replace`] of this placement kept. Repeating it is harmless.
@@ -153,6 +174,21 @@ impl Files {
         self.0.janitor.spawn(move || remove::discard(&directory));
     }
 
+    /// Like [`Self::discard`], for each entry of `parent` whose name is `unwanted` when its turn comes.
+    pub fn discard_among(&self, parent: &Path, unwanted: impl Fn(&str) -> bool + Send + 'static) {
+        let Ok(entries) = fs::read_dir(parent) else { return };
+        self.0.janitor.spawn(move || {
+            let doomed = entries.flatten().filter(|entry| entry.file_name().to_str().is_some_and(&unwanted));
+            doomed.for_each(|entry| remove::discard(&entry.path()));
+        });
+    }
+
+    /// Waits until no earlier [`Self::end`] or discard can take anything more out of a directory.
+    pub async fn tidied(&self) {
+        // It fails only if there is no thread, and then the earlier jobs were dropped too.
+        _ = self.0.janitor.run(|_| ()).await;
+    }
+
     /// Ends each scope that holds a download from before a restart, unless it is still `live`.
     pub fn retain(&self, live: impl Fn(&Ended) -> bool) {
         self.0.downloads.scopes().into_iter().filter(|scope| !live(scope)).for_each(|scope| self.end(scope));
@@ -160,27 +196,38 @@ impl Files {
 
     async fn bring(
         &self,
-        placement: Arc<Placement>,
+        placements: Vec<Placement>,
         displaced: Displaced,
         progress: Progress,
     ) -> Result<(), FileError> {
+        let placements: Vec<_> = placements.into_iter().map(Arc::new).collect();
         // One more round for each file, should its download turn out to be damaged and be dropped.
-        let mut rounds = 0..placement.files.len();
+        let mut rounds = 0..placements.iter().map(|placement| placement.files.len()).sum();
         loop {
-            let wanted =
-                try_join_all(placement.files.iter().map(|file| self.want(&placement, file, &progress))).await?;
-            let (shared, order, progress) = (self.0.clone(), placement.clone(), progress.clone());
+            let wanted = placements.iter().map(|placement| {
+                try_join_all(placement.files.iter().map(|file| self.want(placement, file, &progress)))
+            });
+            let wanted = try_join_all(wanted.collect::<Vec<_>>()).await?;
+            let (shared, orders, progress) = (self.0.clone(), placements.clone(), progress.clone());
             let delivered = self.0.deliveries.run(move |abandoned| {
-                let delivery =
-                    Delivery { shared: &shared, placement: &order, displaced, progress: &*progress, abandoned };
-                let loans = delivery.run(wanted);
+                let deliveries = orders.iter().map(|placement| Delivery {
+                    shared: &shared,
+                    placement,
+                    displaced,
+                    progress: &*progress,
+                    abandoned,
+                });
+                let loans = deliver::run(deliveries.zip(wanted));
                 shared.trim();
                 loans
             });
             match delivered.await? {
                 // Recorded here, so that a caller that has gone, and so has ended its scope, leaves none.
                 Ok(loans) => {
-                    self.0.copies.record(placement, loans);
+                    placements
+                        .into_iter()
+                        .zip(loans)
+                        .for_each(|(placement, loans)| self.0.copies.record(placement, loans));
                     return Ok(());
                 }
                 Err(FileError::File { cause, .. }) if matches!(*cause, Cause::Damaged) && rounds.next().is_some() => {}

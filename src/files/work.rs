@@ -2,9 +2,9 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    fs::{self, DirBuilder},
+    fs::{self, Permissions},
     io::{self, ErrorKind},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::Path,
 };
 
@@ -26,8 +26,15 @@ pub fn open(path: &Path, user: &User) -> io::Result<(Directory, bool)> {
     let (above, name) = split(path)?;
     let open = || -> io::Result<(Directory, bool)> {
         let open_parent = || Directory::open(&above.join("."));
-        let parent = open_parent()
-            .or_else(|_| DirBuilder::new().recursive(true).mode(0o711).create(above).and_then(|()| open_parent()))?;
+        let parent = match open_parent() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                fs::create_dir_all(above)?;
+                // Every user must pass through it, whatever the daemon's umask.
+                fs::set_permissions(above, Permissions::from_mode(0o711))?;
+                open_parent()
+            }
+            opened => opened,
+        }?;
         let made = parent.make(name, 0o700)?;
         Ok((parent.enter(name)?, made))
     };
@@ -41,6 +48,18 @@ pub fn open(path: &Path, user: &User) -> io::Result<(Directory, bool)> {
         directory.set_owner(user.uid, user.gid)?;
     }
     Ok((directory, made))
+}
+
+/// Leaves out each file whose name is taken, or lies beyond something that the work has put in the way.
+pub fn missing(mut placement: Placement) -> Placement {
+    if let Ok(directory) = Directory::open(&placement.directory) {
+        let is_free = |target: &Path| {
+            let look = || split(target).and_then(|(above, name)| directory.enter(above)?.status(name));
+            as_user(&placement.user, look).is_err_and(|error| error.kind() == ErrorKind::NotFound)
+        };
+        placement.files.retain(|file| file.target().ok().is_none_or(|target| is_free(&target)));
+    }
+    placement
 }
 
 /// Moves `name` to `new_name` in one step. What was there before, if anything, is left as `name`.

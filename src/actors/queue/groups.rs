@@ -10,7 +10,7 @@ use crate::{
     files::Ended,
     model::{
         AllocationId, ApplicationId, ApplicationState, Code, Failure, Refusal,
-        records::{AllocationEvent, ApplicationRecord, ContainerEvent, Ending},
+        records::{AllocationEvent, ApplicationRecord, ContainerEvent, Ending, Revival},
     },
     platform::clock,
 };
@@ -117,7 +117,7 @@ impl Queue {
                 state.apply(id, AllocationEvent::Retry);
                 state.apply_to_containers(id, |record| {
                     let failed = record.outcome().is_some_and(|outcome| !outcome.succeeded());
-                    failed.then_some(ContainerEvent::Revive { counts: false })
+                    failed.then_some(ContainerEvent::Revive(Revival::Retry))
                 });
             }
         }

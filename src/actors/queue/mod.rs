@@ -31,7 +31,7 @@ use crate::{
     files::Ended,
     model::{
         AllocationId, Code, Moment, Reason, Refusal, Step,
-        records::{AllocationEvent, AllocationPhase, ContainerEvent, Ending, Verdict},
+        records::{AllocationEvent, AllocationPhase, ContainerEvent, Ending, Revival, Verdict},
     },
     platform::clock,
     scheduling::{Action, Decision, Scheduler},
@@ -234,7 +234,7 @@ impl Queue {
         if requeue {
             state.apply_to_containers(id, |record| {
                 let preempted = record.outcome().is_some_and(|outcome| outcome.reason == Reason::Preempted);
-                preempted.then_some(ContainerEvent::Revive { counts: false })
+                preempted.then_some(ContainerEvent::Revive(Revival::Requeue))
             });
             // The tasks of an array share one demand in the queue.
             if let Some(spec) = state.array(row).map(|array| Arc::clone(&array.plan.spec)) {

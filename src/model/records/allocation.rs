@@ -116,6 +116,9 @@ pub struct AllocationRecord {
     /// Its files are in place.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prepared: bool,
+    /// They were in place before a requeue, so only those that are missing are placed again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keeps_files: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub requeues: u32,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -165,6 +168,7 @@ impl AllocationRecord {
             devices: Devices::new(),
             dependencies_met: false,
             prepared: false,
+            keeps_files: false,
             requeues: 0,
             stopped_by: None,
             token: None,
@@ -226,7 +230,7 @@ impl AllocationRecord {
             (Phase::Released(_), Event::Retry) => {
                 (self.submitted, self.granted, self.ended, self.stopped_by) = (now, None, None, None);
                 self.devices.clear();
-                self.dependencies_met = false;
+                (self.dependencies_met, self.keeps_files) = (false, false);
                 self.phase = Phase::Queued;
             }
             (Phase::Released(_), _) => {}
@@ -250,6 +254,7 @@ impl AllocationRecord {
             }
             (_, Event::Freed(Verdict::Requeue)) => {
                 self.requeues += 1;
+                self.keeps_files |= self.prepared;
                 (self.granted, self.devices) = (None, Devices::new());
                 self.phase = Phase::Queued;
             }

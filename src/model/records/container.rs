@@ -61,6 +61,22 @@ pub enum Then {
     Finish,
 }
 
+/// Why a finished container is to run again.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Revival {
+    Restart,
+    Requeue,
+    Retry,
+}
+
+/// What becomes of the files that an earlier run left in a container's directory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Leftovers {
+    Kept,
+    Replaced,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ContainerRecord {
     pub name: Name,
@@ -82,6 +98,9 @@ pub struct ContainerRecord {
     /// Its dependencies were met and its files are in place.
     #[serde(default, skip_serializing_if = "is_default")]
     pub prepared: bool,
+    /// Set from its revival until it is prepared again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leftovers: Option<Leftovers>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub trial: Option<Trial>,
     /// Set before a change of files could move it to another directory.
@@ -132,10 +151,7 @@ pub enum ContainerEvent {
     Commit,
     /// Takes effect at the next start.
     RollBack,
-    /// A finished container is to run again: by request, or since its allocation was requeued.
-    Revive {
-        counts: bool,
-    },
+    Revive(Revival),
 }
 
 impl ContainerRecord {
@@ -150,6 +166,7 @@ impl ContainerRecord {
             restarts: 0,
             in_a_row: 0,
             prepared: false,
+            leftovers: None,
             trial: None,
             home: None,
             refits: Vec::new(),
@@ -208,7 +225,7 @@ impl ContainerRecord {
             (Phase::Pending, Event::Localize) => self.phase = Phase::Localizing,
             (Phase::Localizing, Event::Localized) => self.phase = Phase::Pending,
             (Phase::Pending | Phase::Localizing, Event::Prepared) => {
-                self.prepared = true;
+                (self.prepared, self.leftovers) = (true, None);
                 self.phase = Phase::Pending;
             }
             (Phase::Pending, Event::Launch(run)) => {
@@ -234,9 +251,11 @@ impl ContainerRecord {
                 }
             }
             (Phase::Backoff { .. }, Event::BackoffOver) => self.phase = Phase::Pending,
-            (Phase::Finished(outcome), Event::Revive { counts }) => {
+            (Phase::Finished(outcome), Event::Revive(why)) => {
                 self.previous = Some(outcome.clone());
-                self.restarts += u32::from(counts);
+                self.restarts += u32::from(why == Revival::Restart);
+                let kept = why != Revival::Retry && (self.prepared || self.leftovers == Some(Leftovers::Kept));
+                self.leftovers = Some(if kept { Leftovers::Kept } else { Leftovers::Replaced });
                 (self.in_a_row, self.prepared, self.started, self.ended) = (0, false, None, None);
                 self.phase = Phase::Pending;
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerRecord, ContainerSpec, with_files};
+use super::{ContainerRecord, ContainerSpec, Leftovers, with_files};
 use crate::model::FileSpec;
 
 /// The directory that a container starts in.
@@ -58,9 +58,13 @@ impl ContainerRecord {
             (swapped, _) => {
                 self.refits.extend(swapped.take().filter(|files| !files.is_empty()).map(Refit::Discard));
                 self.home.take_if(|home| *home == Home::Given);
-                self.prepared = false;
+                self.place_anew();
             }
         }
+    }
+
+    fn place_anew(&mut self) {
+        (self.prepared, self.leftovers) = (false, self.leftovers.and(Some(Leftovers::Replaced)));
     }
 
     pub(super) fn commit(&mut self) {
@@ -72,7 +76,9 @@ impl ContainerRecord {
         let Some(Trial { previous, previous_home, swapped, .. }) = self.trial.take() else { return };
         (self.spec, self.home) = (previous, previous_home);
         while self.refits.pop_if(|refit| matches!(refit, Refit::Swap(_))).is_some() {}
-        self.prepared &= swapped.is_some();
+        if swapped.is_none() {
+            self.place_anew();
+        }
         self.refits.extend(swapped.filter(|files| !files.is_empty()).map(Refit::Restore));
     }
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     services::{main_of, submit},
-    support::{Account, Daemon, is_root, skip, until},
+    support::{Account, Daemon, Running, is_root, skip, until},
 };
 
 #[test]
@@ -164,5 +164,18 @@ fn a_root_daemon_reads_a_source_only_as_its_caller_could() {
     assert_eq!(daemon.wharf(run).ok(), "text");
     daemon.wharf_as(Account::FIRST, run).exits(125).says("Permission denied");
     fs::set_permissions(&secret, fs::Permissions::from_mode(0o644)).unwrap();
+    assert_eq!(daemon.wharf_as(Account::FIRST, run).ok(), "text");
+}
+
+#[test]
+fn a_root_daemons_umask_keeps_nobody_from_their_files() {
+    if !is_root() {
+        return skip("needs root");
+    }
+    let daemon = Daemon::builder().prepare();
+    let _running = Running::start(&mut daemon.shell("umask 077; exec wharf daemon"));
+    until("the daemon answers", || daemon.client().node().is_ok());
+    fs::set_permissions(daemon.write("page", "text"), fs::Permissions::from_mode(0o644)).unwrap();
+    let run = ["run", "--file", "page", "--", "sh", "-c", "cat $PWD/page"];
     assert_eq!(daemon.wharf_as(Account::FIRST, run).ok(), "text");
 }

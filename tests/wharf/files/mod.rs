@@ -4,5 +4,6 @@ mod archives;
 mod cache;
 mod launches;
 mod placing;
+mod reruns;
 mod rig;
 pub mod server;
