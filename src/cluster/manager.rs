@@ -118,6 +118,11 @@ impl Manager {
 }
 
 impl ApplicationReport {
+    /// Whether its queue runs as many masters as it may.
+    pub fn awaits_a_turn(&self) -> bool {
+        self.phase() == ApplicationPhase::Accepted && self.diagnostics.contains("not yet activated")
+    }
+
     pub fn has_ended(&self) -> bool {
         self.phase() >= ApplicationPhase::Finished
     }

@@ -33,7 +33,7 @@ impl Amount {
     }
 
     /// How many of `size` it has room for.
-    fn holds(self, size: Self) -> u64 {
+    pub fn holds(self, size: Self) -> u64 {
         let counts = self.each(size, |room, size| room.checked_div(size).unwrap_or(u64::MAX));
         counts.memory.min(counts.cpu)
     }

@@ -134,7 +134,7 @@ impl Remote {
         if unplaced && self.spec.has_long_lived() && !self.manager.hosts()?.iter().any(|host| host.takes(true)) {
             return Ok(Some(NO_STABLE_NODE.into()));
         }
-        Ok((unplaced && report.diagnostics.contains("not yet activated")).then(|| delay(report)))
+        Ok(report.awaits_a_turn().then(|| delay(report)))
     }
 
     fn report(&self) -> Result<Option<ApplicationReport>> {

@@ -27,7 +27,7 @@ use crate::{
 
 pub const MASTER_MEMORY: Size = Size::mib(512);
 /// A default ResourceManager gives up after two failed masters. It forgets a failure that is older than this.
-const FAILURE_WINDOW: Duration = Duration::from_secs(30);
+pub const FAILURE_WINDOW: Duration = Duration::from_secs(30);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(10);
 
 /// The cluster that Hadoop's files describe.

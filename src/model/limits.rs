@@ -10,7 +10,7 @@ pub const TAG_BYTES: usize = 256;
 pub const TAGS: usize = 64;
 /// Unfinished containers in one allocation.
 pub const LIVE_CONTAINERS: usize = 1_000;
-/// Finished containers that a live allocation is sure to remember; the oldest are dropped with their logs.
+/// Finished containers that a live allocation is sure to remember; those that ended first are dropped with their logs.
 pub const FINISHED_CONTAINERS: usize = 1_000;
 pub const JOB_ALLOCATIONS: usize = 10_000;
 pub const DEPENDENCIES: usize = 1_000;

@@ -250,8 +250,14 @@ impl State {
         let finished = |container: &ContainerRecord| container.is_finished();
         let most = limits::FINISHED_CONTAINERS + DROPPED_AT_ONCE;
         let full = containers.len() > most && containers.iter().filter(|container| finished(container)).count() > most;
-        // The first stays, since it is often the one that the allocation was made for.
-        let oldest = full.then(|| containers.extract_if(1.., |container| finished(container)).take(DROPPED_AT_ONCE));
+        // Those that ended first go, so a long one can still be read when it ends. The very first stays, since it is
+        // often the one that the allocation was made for.
+        let oldest = full.then(|| {
+            let mut ends: Vec<_> =
+                containers[1..].iter().filter(|each| finished(each)).map(|each| each.ended).collect();
+            let last = *ends.select_nth_unstable(DROPPED_AT_ONCE - 1).1;
+            containers.extract_if(1.., move |each| each.is_finished() && each.ended <= last).take(DROPPED_AT_ONCE)
+        });
         let dropped: Vec<_> = oldest.into_iter().flatten().collect();
         self.unsaved().containers.insert((id, number));
         self.unsaved().raw.extend(dropped.iter().map(|record| (keys::container(id.0, record.number), None)));

@@ -1,6 +1,10 @@
 //! Growing and shrinking with the work: asks, grants, and the end of what is held.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Add,
+    time::Duration,
+};
 
 use super::{Dispatcher, Holding, LOOKAHEAD, Stage};
 use crate::{
@@ -8,7 +12,7 @@ use crate::{
         Host,
         placement::{Amount, Anywhere, MOST_TASKS, Planner, Room, Space, Want},
     },
-    model::{Moment, Now, Outcome, Reason, yarn_ids::ContainerId},
+    model::{Moment, Now, Outcome, Reason, Resources, yarn_ids::ContainerId},
 };
 
 /// An ask for room that seemed free is planned afresh after this long.
@@ -21,6 +25,10 @@ const LAST_WORDS: Duration = Duration::from_secs(5);
 const LONGEST_SHUN: Duration = Duration::from_secs(60);
 /// When containers have failed to start this often on every host, the tasks fail.
 const MOST_FAULTS: u32 = 3;
+/// They also fail after this many in a row on any hosts, since some may never be asked.
+const MOST_FAULTS_IN_ALL: u32 = 20;
+/// A host's failures are forgotten this long after it was last left alone.
+const GRUDGE: Duration = Duration::from_secs(600);
 
 pub(super) struct Pending {
     ask: Anywhere,
@@ -78,7 +86,8 @@ impl Dispatcher {
 
     fn hold(&mut self, Grant { id, host, size }: Grant, stock: bool, alone: Option<usize>, stage: Stage, now: Now) {
         let space = Space { host, stock, size, used: Amount::default(), alone };
-        let holding = Holding { space, stage, tasks: [].into(), unsaved: 0, last_needed: now.moment, fate: None };
+        let holding =
+            Holding { space, stage, tasks: [].into(), ended: 0, unsaved: 0, last_needed: now.moment, fate: None };
         self.holdings.insert(id, holding);
     }
 
@@ -105,8 +114,17 @@ impl Dispatcher {
         if let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.stage == Stage::Starting) {
             (holding.stage, holding.last_needed) = (Stage::Ready, now.moment);
             self.setbacks.remove(&holding.space.host);
+            self.faults = 0;
             self.advance(now);
         }
+    }
+
+    fn set_back(&mut self, host: String, why: String, fault: bool, now: Now) {
+        let setback = self.setbacks.entry(host).or_default();
+        let shun = Duration::from_secs(1 << setback.count.min(16)).min(LONGEST_SHUN);
+        let (count, faults) = (setback.count + 1, setback.faults + u32::from(fault));
+        *setback = Setback { why, count, faults, until: now.moment + shun };
+        self.faults += u32::from(fault);
     }
 
     /// The master can't use it. `fault` is a failure that waiting is unlikely to mend.
@@ -114,10 +132,8 @@ impl Dispatcher {
         let Some(holding) = self.holdings.get_mut(&id) else { return };
         holding.fate.get_or_insert_with(|| Outcome::without_status(Reason::Lost, &why));
         if holding.stage != Stage::Inherited {
-            let setback = self.setbacks.entry(holding.space.host.clone()).or_default();
-            let shun = Duration::from_secs(1 << setback.count.min(16)).min(LONGEST_SHUN);
-            let (count, faults) = (setback.count + 1, setback.faults + u32::from(fault));
-            *setback = Setback { why, count, faults, until: now.moment + shun };
+            let host = holding.space.host.clone();
+            self.set_back(host, why, fault, now);
         }
         self.forget(id, now);
         self.advance(now);
@@ -187,15 +203,50 @@ impl Dispatcher {
         }
     }
 
-    /// Fails what could start, if no host has been able to start a container.
+    /// Why a member's tasks can never start, if that is so.
+    fn hopeless(&self, index: usize) -> Option<String> {
+        let member = &self.book.spec.members[index];
+        let size = Amount::from(&member.resources);
+        let fit = |host: &&Host| host.takes(member.long_lived) && Amount::from(&host.capacity).holds(size) > 0;
+        let hosts = || self.hosts.values().filter(fit);
+        if self.rules.maximum.holds(self.rules.billed(size)) == 0 && hosts().next().is_some() {
+            return Some(format!("its queue grants at most {} at once", Resources::from(self.rules.maximum)));
+        }
+        let worst = self.setbacks.values().max_by_key(|setback| setback.faults).filter(|_| self.faults > 0)?;
+        let is_faulty =
+            |host: &Host| self.setbacks.get(&host.host).is_some_and(|setback| setback.faults >= MOST_FAULTS);
+        let everywhere = hosts().next().is_some() && hosts().all(is_faulty);
+        let often = self.faults >= MOST_FAULTS_IN_ALL && self.holdings.is_empty();
+        (everywhere || often).then(|| format!("no node can start it: {}", worst.why))
+    }
+
     fn give_up_if_hopeless(&mut self, now: Now) {
-        let faulty = |name: &String| self.setbacks.get(name).filter(|setback| setback.faults >= MOST_FAULTS);
-        let usable = self.hosts.iter().filter(|(_, host)| host.takes(false));
-        let all: Option<Vec<_>> = usable.map(|(name, _)| faulty(name)).collect();
-        let Some(why) = all.and_then(|all| Some(all.first()?.why.clone())) else { return };
-        let outcome = Outcome::without_status(Reason::FailedToStart, format!("no node can start it: {why}"));
-        for index in self.book.startable().collect::<Vec<_>>() {
-            self.record(self.book.dropping(index, outcome.clone(), now.wall));
+        for index in self.book.startable().take(LOOKAHEAD).collect::<Vec<_>>() {
+            if let Some(why) = self.hopeless(index).filter(|_| !self.recovering) {
+                self.record(self.book.dropping(index, Outcome::without_status(Reason::FailedToStart, why), now.wall));
+            }
+        }
+    }
+
+    /// Where batch tasks hold the memory that a service lacks, they are fed no more on one host.
+    fn make_way(&mut self, ask: &Anywhere) {
+        if !ask.alone.is_some_and(|index| self.book.spec.members[index].long_lived) {
+            return;
+        }
+        let is_batch_on = |holding: &Holding, host: &str| holding.space.alone.is_none() && holding.space.host == host;
+        let would_do = |name: &&String| {
+            let free = Amount::from(&self.hosts[*name].capacity) - Amount::from(&self.hosts[*name].allocated);
+            let batch = self.holdings.values().filter(|holding| is_batch_on(holding, name));
+            batch
+                .map(|holding| holding.space.size)
+                .reduce(Add::add)
+                .is_some_and(|held| (free + held).holds(ask.size) > 0)
+        };
+        let Some(host) = ask.hosts.iter().find(would_do) else { return };
+        for holding in
+            self.holdings.values_mut().filter(|holding| is_batch_on(holding, host) && holding.stage == Stage::Ready)
+        {
+            holding.stage = Stage::Closing { until: None };
         }
     }
 
@@ -224,6 +275,14 @@ impl Dispatcher {
 
     /// Brings what is held and asked for into line with the work that is left.
     pub fn review(&mut self, now: Now) -> Vec<Change> {
+        // The ResourceManager lists a dead node as running for ten minutes, and grants nothing there.
+        let is_stale = |pending: &&Pending| pending.since.is_some_and(|since| now.moment.since(since) >= ASK_PATIENCE);
+        for host in
+            self.asks.values().filter(is_stale).map(|pending| pending.ask.hosts[0].clone()).collect::<BTreeSet<_>>()
+        {
+            self.set_back(host, "the ResourceManager has granted nothing there".into(), false, now);
+        }
+        self.setbacks.retain(|_, setback| now.moment.since(setback.until) < GRUDGE);
         self.give_up_if_hopeless(now);
         self.advance(now);
         if self.recovering {
@@ -249,6 +308,7 @@ impl Dispatcher {
         let mut plan = planner.plan(&wants);
         let on_its_way = || (!wants.is_empty()).then(|| "waiting for YARN to start its containers".into());
         self.reason = plan.reason.take().or_else(on_its_way);
+        plan.anywhere.iter().for_each(|ask| self.make_way(ask));
 
         for (index, id) in held.iter().enumerate() {
             let holding = self.holdings.get_mut(id).expect("it was just listed");

@@ -11,7 +11,7 @@ use self::growth::{Pending, Setback};
 use super::{
     Attempt, Host, Status, StopOrder,
     book::{Book, Entry},
-    placement::{Amount, Load, MOST_TASKS, Rules, Space},
+    placement::{Amount, Load, MOST_TASKS, MOST_TASKS_PER_HOST, Rules, Space},
 };
 use crate::model::{Moment, Now, Outcome, Reason, Span, Timestamp, Waiting, limits, yarn_ids::ContainerId};
 
@@ -19,6 +19,8 @@ use crate::model::{Moment, Now, Outcome, Reason, Span, Timestamp, Waiting, limit
 const MOST_UNSAVED: u64 = limits::FINISHED_CONTAINERS as u64 - 100;
 /// With this many, a recording should not wait for its time.
 const MANY_UNSAVED: u64 = MOST_UNSAVED / 2;
+/// A task that outlasts this many others is checked: once it has ended, its node forgets it in their wake.
+const BETWEEN_CHECKS: u64 = (MOST_UNSAVED - MOST_TASKS_PER_HOST) / 2;
 /// Members that are looked at for a task that fits.
 const LOOKAHEAD: usize = 256;
 /// A batch task that is lost this often may be what brings its nodes down.
@@ -35,6 +37,12 @@ pub enum Effect {
     Stop {
         holding: ContainerId,
         grace: Option<Span>,
+    },
+    /// Find out whether these tasks still run, and tell [`Dispatcher::still_runs`].
+    Check {
+        holding: ContainerId,
+        tasks: Vec<u64>,
+        ended: u64,
     },
     /// Give it back to the ResourceManager.
     Release(ContainerId),
@@ -56,7 +64,9 @@ enum Stage {
 struct Holding {
     space: Space,
     stage: Stage,
-    tasks: BTreeSet<u64>,
+    /// With each, what `ended` was when it was last known to run.
+    tasks: BTreeMap<u64, u64>,
+    ended: u64,
     /// Results that its node has, and the application's directory has not.
     unsaved: u64,
     last_needed: Moment,
@@ -81,6 +91,8 @@ pub struct Dispatcher {
     asks: BTreeMap<i64, Pending>,
     asks_made: i64,
     setbacks: BTreeMap<String, Setback>,
+    /// Containers that have failed to start since one last did.
+    faults: u32,
     /// Nothing starts until it is known what earlier masters left running.
     recovering: bool,
     reason: Option<String>,
@@ -104,6 +116,7 @@ impl Dispatcher {
             asks,
             asks_made,
             setbacks,
+            faults: 0,
             recovering: true,
             reason,
             unsaved,
@@ -135,7 +148,7 @@ impl Dispatcher {
     }
 
     pub fn holds(&self, id: ContainerId, task: u64) -> bool {
-        self.holdings.get(&id).is_some_and(|holding| holding.tasks.contains(&task))
+        self.holdings.get(&id).is_some_and(|holding| holding.tasks.contains_key(&task))
     }
 
     pub fn is_for_a_service(&self, id: ContainerId) -> bool {
@@ -150,18 +163,21 @@ impl Dispatcher {
     /// Counts a task into a holding and onto its host, or out of them.
     fn seat(&mut self, id: ContainerId, task: u64, seated: bool) {
         let member = &self.book.spec.members[self.member_of(task)];
-        let Some(Holding { space, tasks, .. }) = self.holdings.get_mut(&id) else { return };
+        let Some(Holding { space, tasks, ended, .. }) = self.holdings.get_mut(&id) else { return };
         let size = Amount::from(&member.resources);
         let billed = self.rules.billed(size);
         space.used = if seated { space.used + billed } else { space.used - billed };
-        _ = if seated { tasks.insert(task) } else { tasks.remove(&task) };
+        _ = if seated { tasks.insert(task, *ended) } else { tasks.remove(&task) };
         self.loads.entry(space.host.clone()).or_default().add(size.cpu, member.long_lived, if seated { 1 } else { -1 });
     }
 
     /// The task that a holding can take now.
     fn next_for(&self, id: ContainerId) -> Option<u64> {
         let holding = self.holdings.get(&id).filter(|holding| holding.stage == Stage::Ready && !self.recovering)?;
-        if holding.unsaved + holding.tasks.len() as u64 >= MOST_UNSAVED || self.book.counts().running >= MOST_TASKS {
+        let unread = holding.tasks.values().min().map_or(0, |known| holding.ended - known);
+        if holding.unsaved.max(unread) + holding.tasks.len() as u64 >= MOST_UNSAVED
+            || self.book.counts().running >= MOST_TASKS
+        {
             return None;
         }
         let (space, host) = (&holding.space, self.hosts.get(&holding.space.host)?);
@@ -205,7 +221,8 @@ impl Dispatcher {
     pub fn advance(&mut self, now: Now) {
         if self.recovering && self.holdings.values().all(|holding| holding.stage != Stage::Inherited) {
             self.recovering = false;
-            let held: BTreeSet<u64> = self.holdings.values().flat_map(|holding| &holding.tasks).copied().collect();
+            let held: BTreeSet<u64> =
+                self.holdings.values().flat_map(|holding| holding.tasks.keys()).copied().collect();
             let gone: Vec<u64> = self.book.running().keys().copied().filter(|task| !held.contains(task)).collect();
             gone.into_iter().for_each(|task| self.conclude(task, unseen_end(), 0, true, now.wall));
         }
@@ -236,7 +253,7 @@ impl Dispatcher {
     fn forget(&mut self, id: ContainerId, now: Now) {
         let Some(holding) = self.holdings.get(&id) else { return };
         let fate = holding.fate.clone().unwrap_or_else(|| Outcome::without_status(Reason::Lost, "its node was lost"));
-        for task in holding.tasks.clone() {
+        for task in holding.tasks.clone().into_keys() {
             self.seat(id, task, false);
             self.conclude(task, fate.clone(), 0, true, now.wall);
         }
@@ -271,23 +288,41 @@ impl Dispatcher {
 
     /// A report on an attempt that has been given up is ignored.
     pub fn finished(&mut self, id: ContainerId, task: u64, report: Report, now: Now) {
-        let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.tasks.contains(&task)) else { return };
+        let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.tasks.contains_key(&task)) else {
+            return;
+        };
         let Report { mut outcome, restarts, cut_short } = report;
         if cut_short {
-            let fate = holding.fate.clone().unwrap_or(Outcome { reason: Reason::Lost, ..outcome.clone() });
+            let reason = if outcome.reason == Reason::Preempted { Reason::Preempted } else { Reason::Lost };
+            let fate = holding.fate.clone().unwrap_or(Outcome { reason, ..outcome.clone() });
             (outcome.reason, outcome.message) = (fate.reason, fate.message);
         }
         // A task's name is taken there, so it must not come back to the same one.
-        if (cut_short || holding.space.alone.is_some()) && holding.stage == Stage::Ready {
+        if (cut_short || holding.space.alone.is_some()) && matches!(holding.stage, Stage::Starting | Stage::Ready) {
             holding.stage = Stage::Closing { until: None };
         }
-        (holding.unsaved, holding.last_needed) = (holding.unsaved + 1, now.moment);
+        (holding.unsaved, holding.ended, holding.last_needed) = (holding.unsaved + 1, holding.ended + 1, now.moment);
+        let ended = holding.ended;
+        if ended.is_multiple_of(BETWEEN_CHECKS) {
+            let lasting = holding.tasks.iter().filter(|(_, known)| ended - **known >= BETWEEN_CHECKS);
+            let tasks: Vec<u64> = lasting.map(|(task, _)| *task).collect();
+            self.effects.extend((!tasks.is_empty()).then_some(Effect::Check { holding: id, tasks, ended }));
+        }
         self.seat(id, task, false);
         self.conclude(task, outcome, restarts, cut_short, now.wall);
         let widened = self.settle(now);
         if !self.feed(id, now) || widened {
             self.advance(now);
         }
+    }
+
+    pub fn still_runs(&mut self, id: ContainerId, task: u64, ended: u64, now: Now) {
+        self.holdings
+            .get_mut(&id)
+            .and_then(|holding| holding.tasks.get_mut(&task))
+            .into_iter()
+            .for_each(|known| *known = ended);
+        self.feed(id, now);
     }
 
     pub fn stop(&mut self, order: StopOrder, now: Now) {
@@ -327,7 +362,7 @@ impl Dispatcher {
     /// Says whether a task that was found on `host` is still to be seen through, and by no other holding.
     fn take_up(&mut self, task: u64, host: &str, now: Now) -> bool {
         match self.book.running().get(&task).cloned() {
-            Some(_) if self.holdings.values().any(|holding| holding.tasks.contains(&task)) => return false,
+            Some(_) if self.holdings.values().any(|holding| holding.tasks.contains_key(&task)) => return false,
             Some(began) if began.host == host => return true,
             // The last master had not yet recorded that it gave this attempt up.
             Some(began) => self

@@ -29,6 +29,8 @@ struct World {
     asks: BTreeMap<i64, (Amount, Vec<String>)>,
     master: Dispatcher,
     saved: Vec<Entry>,
+    /// A host that is listed as running, and grants nothing.
+    dead: Option<usize>,
     now: Now,
     made: i64,
 }
@@ -50,8 +52,8 @@ impl World {
         let job = members.iter().map(|each| format!("[[allocations]]\n{each}\ncontainers = [{{ command = ['x'] }}]\n"));
         let (members, _) = admission::members(&mut toml::from_str(&job.collect::<String>()).unwrap()).unwrap();
         let spec = Arc::new(Spec { members, ..Spec::default() });
-        let (held, asks, saved, now, made) = Default::default();
-        Self { master: master(&spec, &[], counts_cpu), spec, hosts, held, asks, saved, now, made }
+        let (held, asks, saved, dead, now, made) = Default::default();
+        Self { master: master(&spec, &[], counts_cpu), spec, hosts, held, asks, saved, dead, now, made }
     }
 
     fn used(&self, host: usize) -> Amount {
@@ -88,7 +90,9 @@ impl World {
                 let free = Amount::from(&self.hosts[*index].capacity) - self.used(*index);
                 names.contains(&self.hosts[*index].host) && size - free == Amount::default()
             };
-            let Some(host) = (0..self.hosts.len()).find(fits) else { continue };
+            let Some(host) = (0..self.hosts.len()).filter(|index| self.dead != Some(*index)).find(fits) else {
+                continue;
+            };
             self.made += 1;
             let id = ContainerId { number: self.made, ..ContainerId::default() };
             self.asks.remove(&request_id);
@@ -104,11 +108,16 @@ impl World {
     }
 
     fn carry_out(&mut self) {
-        for effect in std::mem::take(&mut self.master.effects) {
+        while !self.master.effects.is_empty() {
+            let effect = self.master.effects.remove(0);
             match effect {
                 Effect::Run { task, holding } => self.start(task, holding),
                 Effect::Stop { holding, .. } => {
                     self.held.get_mut(&holding).into_iter().for_each(|held| held.stopped = true)
+                }
+                Effect::Check { holding, tasks, ended } => {
+                    let running = tasks.into_iter().filter(|task| !self.held[&holding].tasks[task]);
+                    running.for_each(|task| self.master.still_runs(holding, task, ended, self.now));
                 }
                 Effect::Release(id) => _ = self.held.remove(&id),
             }
@@ -283,4 +292,53 @@ fn tasks_fail_once_no_host_can_start_a_container() {
         (failure.reason, failure.message.as_str()),
         (Reason::FailedToStart, "no node can start it: the file is gone")
     );
+}
+
+#[test]
+fn a_dead_host_that_is_still_listed_is_passed_over() {
+    let mut world = World::new(&[String::new()], three_hosts(), false);
+    world.dead = Some(2);
+    (0..20).for_each(|_| world.beat());
+    assert_eq!(world.running_by_host(), [1, 0, 0]);
+}
+
+#[test]
+fn a_task_above_its_queues_maximum_fails_and_holds_up_no_other() {
+    let mut world = World::new(&["resources = { memory = '9G' }".into(), String::new()], three_hosts(), false);
+    world.beat();
+    let failure = world.master.status().application.first_failure.unwrap().outcome;
+    assert_eq!((failure.message.as_str(), world.running().len()), ("its queue grants at most 4 CPU, 8 GiB at once", 1));
+}
+
+#[test]
+fn batch_tasks_make_way_for_a_service_that_lacks_memory() {
+    let members = ["name = 'first'", "array = '1-1000'", "after = ['first']\nconstraints = { long_lived = true }"];
+    let mut world = World::new(&members.map(String::from), vec![host("a", 8, 4, false)], false);
+    for _ in 0..30 {
+        world.beat();
+        world.running().into_iter().filter(|(_, task)| *task <= 1_001).for_each(|(id, task)| world.finish(id, task));
+        world.save();
+    }
+    assert!(world.running().iter().any(|(_, task)| *task == 1_002));
+}
+
+#[test]
+fn a_node_is_not_fed_until_it_forgets_a_result_that_is_still_being_read() {
+    let mut world =
+        World::new(&["array = '1-9000'\nresources = { memory = '1M' }".into()], vec![host("a", 2, 4, false)], false);
+    world.beat();
+    let (id, slow) = world.running()[0];
+    let run_others = |world: &mut World, most| {
+        for count in 0..most {
+            let Some((_, task)) = world.running().into_iter().find(|(_, task)| *task != slow) else { return count };
+            world.finish(id, task);
+            world.save();
+        }
+        most
+    };
+    assert_eq!(run_others(&mut world, 1_500), 1_500);
+    world.held.get_mut(&id).unwrap().tasks.insert(slow, true);
+    assert!(run_others(&mut world, 1_500) < limits::FINISHED_CONTAINERS);
+    world.finish(id, slow);
+    assert_eq!(world.running().len(), 2);
 }

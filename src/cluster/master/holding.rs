@@ -13,7 +13,10 @@ use std::{
 
 use hadoop_native::security::user::{Credentials, SerializedFormat};
 
-use super::{Master, State, runner::task_of};
+use super::{
+    Master, State,
+    runner::{container_name, task_of},
+};
 use crate::{
     client::{self, Client, Handle, Method, View},
     cluster::{book::Entry, manager, worker},
@@ -28,7 +31,7 @@ use crate::{
 
 /// How long a node gets to answer, beyond any wait.
 const ANSWER: Duration = Duration::from_secs(15);
-const BETWEEN_TRIES: Duration = Duration::from_millis(100);
+pub const BETWEEN_TRIES: Duration = Duration::from_millis(100);
 const BETWEEN_PINGS: Duration = Duration::from_secs(5);
 /// Batch work is given up when no master has renewed it for this long: what it holds may be the very room
 /// that a new master needs.
@@ -41,6 +44,8 @@ pub enum Order {
     /// Its worker listens on this port.
     Listening(u16),
     Stop(Option<Span>),
+    /// Find out whether these tasks still run, now that this many have ended in it.
+    Check(Vec<u64>, u64),
 }
 
 /// The way to an allocation's API.
@@ -145,7 +150,7 @@ impl Holder {
         while stock && worker.is_none() {
             match self.orders.recv() {
                 Ok(Order::Listening(port)) => worker = Some(port),
-                Ok(Order::Stop(_)) => {}
+                Ok(_) => {}
                 Err(_) => return Ok(()),
             }
         }
@@ -233,6 +238,20 @@ impl Holder {
         self.serve(&link)
     }
 
+    fn check(&self, link: &Link, task: u64, ended: u64) -> Result<(), client::Error> {
+        let spec = &self.master.spec;
+        let name = container_name(&spec.members[spec.member_of(task).expect("it was placed")], task, 0);
+        let has_ended = match link.persist(|| link.allocation.container(&name).get()) {
+            // Its start is still on the way.
+            Err(error) if error.code() == Some(Code::NotFound) => false,
+            found => found?.has_reached(Until::Finished),
+        };
+        if !has_ended {
+            self.master.decide(|dispatcher, now| dispatcher.still_runs(link.id, task, ended, now));
+        }
+        Ok(())
+    }
+
     /// Until the holding is let go. Its pings are what notice a node that has gone silent under long tasks.
     fn serve(&self, link: &Link) -> Result<(), Failure> {
         let leased = self.master.decide(|dispatcher, now| {
@@ -248,6 +267,9 @@ impl Holder {
             } else {
                 match self.orders.recv_timeout(BETWEEN_PINGS) {
                     Ok(Order::Stop(grace)) => link.persist(|| link.allocation.stop(grace)).map(drop),
+                    Ok(Order::Check(tasks, ended)) => {
+                        tasks.into_iter().try_for_each(|task| self.check(link, task, ended))
+                    }
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
                     _ => link.persist(|| link.allocation.container("main").get()).map(drop),
                 }

@@ -10,12 +10,13 @@
 
 mod heartbeat;
 mod holding;
+mod neighbours;
 mod recorder;
 mod runner;
 mod web;
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     env, fs, io,
     path::Path,
     process,
@@ -30,7 +31,7 @@ use tokio::sync::watch;
 pub(super) use self::heartbeat::credentials;
 use self::{holding::Link, recorder::Spool};
 use super::{
-    ClusterError, Remote, Result, Status,
+    ClusterError, Result, Status,
     book::Book,
     cannot,
     directory::{self, Directory, ITEMS, PROGRAM, RESULTS, SPEC, SUMMARY},
@@ -38,11 +39,11 @@ use super::{
     items::Items,
     manager::Manager,
     remote::{Summary, replay},
-    spec::{Awaited, FORMAT, Spec},
+    spec::{FORMAT, Spec},
     tape,
 };
 use crate::{
-    model::{ApplicationState, Counts, Now, yarn_ids::ContainerId},
+    model::{Now, yarn_ids::ContainerId},
     platform::{clock, machine},
     yarn::conf::Conf,
 };
@@ -51,9 +52,6 @@ use crate::{
 const STACK_BYTES: usize = 512 << 10;
 /// For the replies to clients that waited for the end.
 const LAST_REPLIES: Duration = Duration::from_millis(100);
-const OTHERS_LOOK: Duration = Duration::from_secs(1);
-/// A directory with no spec may still be being staged for this long.
-const STAGING: Duration = Duration::from_secs(24 * 3_600);
 
 struct Master {
     spec: Arc<Spec>,
@@ -146,12 +144,12 @@ pub fn run() -> Result {
     session.take_over(&master);
     master.spawn("web", move |master| web::serve(master, listener));
     master.spawn("recorder", move |master| master.record(tapes));
-    master.spawn("others", |master| master.await_others());
+    master.await_others();
     master.spawn("sweep", |master| master.sweep().unwrap_or_else(|error| tracing::warn!("{error}")));
     let Some(status) = session.run(&master)? else { return Ok(()) };
 
     let summary = Summary { format: FORMAT, status };
-    master.directory.put_json(SUMMARY, &summary).map_err(cannot("write its summary"))?;
+    master.insist(|| master.directory.put_json(SUMMARY, &summary));
     session.finish(&master, &summary.status)?;
     master.published.send_replace(summary.status);
     thread::sleep(LAST_REPLIES);
@@ -184,6 +182,9 @@ impl Master {
                 Effect::Stop { holding, grace } => {
                     state.holders.get(&holding).map(|(orders, _)| orders.send(holding::Order::Stop(grace)));
                 }
+                Effect::Check { holding, tasks, ended } => {
+                    state.holders.get(&holding).map(|(orders, _)| orders.send(holding::Order::Check(tasks, ended)));
+                }
                 Effect::Release(id) => {
                     state.holders.remove(&id);
                     state.releases.push(id);
@@ -195,57 +196,5 @@ impl Master {
             self.recording.ring();
         }
         (answer, runs)
-    }
-
-    /// Watches the other applications that tasks wait for.
-    fn await_others(self: &Arc<Self>) {
-        let targets = self.spec.members.iter().flat_map(|member| &member.after).map(|each| &each.target);
-        let ids = targets.filter_map(|target| if let Awaited::Application(id) = target { Some(*id) } else { None });
-        for id in ids.collect::<BTreeSet<_>>() {
-            self.spawn("other", move |master| {
-                let directory = master.directory.parent().join(&id.to_string());
-                let ended = || -> Result<Counts> {
-                    let other = Remote::open(master.manager.clone(), directory.clone(), id)?;
-                    loop {
-                        let application = other.poll(OTHERS_LOOK)?.application;
-                        if application.state == ApplicationState::Finished {
-                            return Ok(application.counts);
-                        }
-                    }
-                };
-                let counts = loop {
-                    match ended() {
-                        Ok(counts) => break counts,
-                        // Its directory is gone, so nothing can show that it succeeded.
-                        Err(ClusterError::Refused(_)) => break Counts { failed: 1, ..Counts::default() },
-                        Err(_) => thread::sleep(OTHERS_LOOK),
-                    }
-                };
-                master.decide(|dispatcher, _| dispatcher.book.other_ended(id, counts));
-                master.heartbeat.ring();
-            });
-        }
-    }
-
-    /// Removes the owner's directories that have outlived their own retention.
-    fn sweep(&self) -> Result {
-        let (staging, now_ms) = (self.directory.parent(), (clock::wall().0 / 1_000) as i64);
-        let failed = || cannot(format!("sweep {}", staging.url()));
-        let is_past =
-            |ms: i64, retention: Duration| u128::try_from(now_ms - ms).is_ok_and(|age| age > retention.as_millis());
-        let own = self.spec.settings.retention;
-        for listed in staging.list().map_err(failed())?.into_iter().filter(|listed| is_past(listed.modified_ms, own)) {
-            let (Ok(id), directory) = (listed.name.parse(), staging.join(&listed.name)) else { continue };
-            let ended_ms = match self.manager.report(id)? {
-                Some(report) if !report.has_ended() => continue,
-                report => report.map_or(0, |report| report.finished_ms).max(listed.modified_ms),
-            };
-            // One that a later release wrote is left to that.
-            let Ok(spec) = directory.read_json::<Spec>(SPEC) else { continue };
-            if is_past(ended_ms, spec.map_or(own.max(STAGING), |spec| spec.settings.retention)) {
-                directory.remove().map_err(failed())?;
-            }
-        }
-        Ok(())
     }
 }

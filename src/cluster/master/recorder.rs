@@ -63,8 +63,8 @@ impl Master {
             self.spool.emptied.notify_all();
             let mut results = Vec::new();
             entries.into_iter().for_each(|entry| tape::push_line(&mut results, &entry));
-            self.append(&mut tapes.output, &output);
-            self.append(&mut tapes.results, &results);
+            self.insist(|| tapes.output.append(&output));
+            self.insist(|| tapes.results.append(&results));
             if status.application.state == ApplicationState::Finished {
                 status.cluster.allocations = 0;
                 self.state.lock().last_status = Some(status);
@@ -78,8 +78,8 @@ impl Master {
     }
 
     /// While the file system is away, tasks run on until their nodes could remember no more results.
-    fn append(&self, tape: &mut tape::Writer, batch: &[u8]) {
-        while let Err(error) = tape.append(batch) {
+    pub(super) fn insist(&self, mut write: impl FnMut() -> io::Result<()>) {
+        while let Err(error) = write() {
             let warning = format!("can't write in {}: {error}", self.spec.directory);
             assert!(error.kind() != io::ErrorKind::AlreadyExists, "{warning}");
             if self

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, thread, time::Duration};
 
-use super::{Master, holding::Link};
+use super::{
+    Master,
+    holding::{BETWEEN_TRIES, Link},
+};
 use crate::{
     client::{Chunk, Error, View},
     cluster::{
@@ -24,7 +27,7 @@ const LONG_POLL: Duration = Duration::from_secs(30);
 const LINE_BYTES: usize = 256 << 10;
 
 /// `t17`, or with several containers `t17.0`, `t17.1` and so on. It is what makes a start safe to repeat.
-fn container_name(member: &Member, task: u64, place: usize) -> Name {
+pub fn container_name(member: &Member, task: u64, place: usize) -> Name {
     let name = if member.containers.len() == 1 { format!("t{task}") } else { format!("t{task}.{place}") };
     name.parse().expect("it has only letters, digits and dots")
 }
@@ -206,13 +209,25 @@ impl Runner<'_> {
         Ok(ended)
     }
 
+    /// For a call that may rightly be silent for ever. The holding's own thread notices a node that is gone.
+    fn while_held<T>(&self, mut call: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+        loop {
+            match call() {
+                Err(error)
+                    if error.is_transient() && self.master.state.lock().dispatcher.holds(self.link.id, self.task) => {}
+                answer => return answer,
+            }
+            thread::sleep(BETWEEN_TRIES);
+        }
+    }
+
     fn copy_output(&self, name: &Name, own_name: &Name, follow: bool) -> Result<(), Error> {
         let container = ContainerId { allocation: AllocationId(self.task), name: own_name.clone() };
         let keep = |piece: LogPiece| self.master.keep(&Line { run: run_in(self.link.id), piece });
         let whole_lines = self.master.spec.task_count() > 1 || self.member.containers.len() > 1;
         let mut pieces = self.link.allocation.container(name).merged_logs(LogQuery { follow, ..LogQuery::default() });
         let mut open: BTreeMap<Stream, LogPiece> = BTreeMap::new();
-        while let Some(Chunk { dropped, output }) = self.link.persist(|| pieces.next().transpose())? {
+        while let Some(Chunk { dropped, output }) = self.while_held(|| pieces.next().transpose())? {
             let mut piece = LogPiece { container: container.clone(), ..output };
             match open.remove(&piece.stream) {
                 Some(begun) if dropped > 0 => keep(begun),

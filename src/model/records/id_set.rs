@@ -31,8 +31,10 @@ impl IdSet {
 
     /// The parts of `within` that are not in the set.
     pub fn gaps(&self, within: Range<u64>) -> Vec<Range<u64>> {
-        let starts = [0].into_iter().chain(self.0.values().copied());
-        let ends = self.0.keys().copied().chain([u64::MAX]);
+        let first = self.run_of(within.start).map_or(within.start, |run| run.start);
+        let runs = self.0.range(first..within.end.max(first));
+        let starts = [0].into_iter().chain(runs.clone().map(|(_, end)| *end));
+        let ends = runs.map(|(start, _)| *start).chain([u64::MAX]);
         let gaps = starts.zip(ends).map(|(start, end)| start.max(within.start)..end.min(within.end));
         gaps.filter(|gap| !gap.is_empty()).collect()
     }

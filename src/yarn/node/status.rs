@@ -48,7 +48,8 @@ impl Stopper {
     }
 }
 
-/// `by_owner` is for the holder of the allocation's token, who acts for its master.
+/// `by_owner` is for the holder of the allocation's token, who acts for its master. A process that has its own
+/// container stopped, as a master does to move, is aborted.
 fn exit_status(outcome: &Outcome, stopped_by: Option<&str>, by_owner: bool) -> i32 {
     match outcome.reason {
         Reason::Exited | Reason::Signaled => outcome.status().into(),
@@ -67,7 +68,7 @@ fn exit_status(outcome: &Outcome, stopped_by: Option<&str>, by_owner: bool) -> i
 pub fn end_of(entry: &Entry) -> Option<End> {
     let (record, outcome) = (&entry.allocation, entry.allocation.outcome()?);
     let stopped_by = record.stopped_by.as_deref();
-    let status = exit_status(outcome, stopped_by, stopped_by == Some(&record.spec.owner.name));
+    let status = exit_status(outcome, stopped_by, record.spec.reusable && stopped_by == Some(&record.spec.owner.name));
     Some(End::new(status, if status == 0 { "" } else { &outcome.message }))
 }
 

@@ -4,12 +4,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     io::Read,
+    time::Instant,
 };
 
 use serde_json::{Value, json};
 
 use super::{User, by_host, is_alive, kill_now, with_hdfs};
-use crate::cluster::{self, Kind, Options, wait_for};
+use crate::cluster::{self, Kind, Options, wait_for, wait_until};
 
 const TASKS: u64 = 10_000;
 
@@ -102,10 +103,11 @@ fn ten_thousand_tasks_outlive_a_node_a_daemon_and_their_master() {
 #[test]
 fn running_work_outlives_its_master_and_the_resourcemanager() {
     cluster::run(Options { recovery: true, ..with_hdfs() }, |cluster| {
-        let node = cluster.start_node(Kind::Wharf, &[]);
+        let mut node = cluster.start_node(Kind::Wharf, &[]);
         let (user, go) = (User(cluster), cluster.root.join("shared/go"));
         let script = format!("echo $$; until [ -e {} ]; do sleep 0.1; done; echo done", go.display());
-        let id = user.submit("--array 1-6%2 --mem 64M --restart on-failure --restart-limit 0", &script);
+        let id = user
+            .submit("--array 1-6%2 --mem 64M --restart on-failure --restart-limit 0 -Dwharf.node-timeout=10s", &script);
         let mut follower = user.start(&format!("logs -f {id}"), "");
         let pids = |count: usize| {
             let pids = || follower.output().lines().map(|pid| pid.parse().unwrap()).collect::<Vec<i32>>();
@@ -119,7 +121,16 @@ fn running_work_outlives_its_master_and_the_resourcemanager() {
             (cluster::as_list(&attempts["appAttempts"]["appAttempt"]).len() == 2).then_some(())
         });
         user.until(&id, "the new master has it", |status| status["cluster"]["allocations"] == 1);
+        // Two short outages of a quiet task's node, further apart than the time-out, do not add up to a long one.
+        let began = Instant::now();
+        let mut restart_daemon = || {
+            node.daemon().kill();
+            node.start();
+        };
+        restart_daemon();
         cluster.restart_resourcemanager();
+        wait_until("the time-out to have passed", || began.elapsed().as_secs() > 12);
+        restart_daemon();
         assert!(first.iter().all(|pid| is_alive(*pid)));
 
         // Taking the container away costs its tasks no retry, of which they have none.

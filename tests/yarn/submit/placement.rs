@@ -71,6 +71,8 @@ fn a_service_moves_off_a_drained_node_and_a_stop_leaves_nothing() {
         // Its master moves too, or the drain would never end.
         wait_until("the drained node to leave", || first.report()["state"] == "SHUTDOWN");
         user.until(&id, "its master is back", |status| status["cluster"]["master"] == second.host.as_str());
+        let masters = cluster.rest(&format!("apps/{id}/appattempts")).to_string();
+        assert!(cluster.resourcemanager_log().contains("and exit status: -100"), "its move cost an attempt: {masters}");
         let attempts = wait_for("the record", || {
             user.show(&format!("{id}/1"))["attempts"].as_array().cloned().filter(|all| all.len() == 2)
         });
