@@ -63,10 +63,14 @@ impl Call<'_> {
     }
 
     /// Holds the answer back until `until` is reached, or for `timeout` at most.
-    pub fn wait(mut self, until: Until, timeout: Duration) -> Self {
-        (self.timeout, self.waits) = (self.timeout.map(|own| own.saturating_add(timeout)), true);
+    pub fn wait(self, until: Until, timeout: Duration) -> Self {
         let whole_millis = Span(timeout - Duration::from_nanos(u64::from(timeout.subsec_nanos() % 1_000_000)));
-        self.query(&[("wait", until.to_string()), ("timeout", whole_millis.to_string())])
+        self.lasting(timeout).query(&[("wait", until.to_string()), ("timeout", whole_millis.to_string())])
+    }
+
+    /// For an answer that the daemon may hold back this long.
+    pub fn lasting(self, most: Duration) -> Self {
+        Self { timeout: self.timeout.map(|own| own.saturating_add(most)), waits: true, ..self }
     }
 
     pub fn json(self, body: &impl Serialize) -> Self {

@@ -7,8 +7,8 @@ use serde::de::DeserializeOwned;
 use super::{Call, Client, Error, Logs, MergedLogs, Method};
 use crate::model::{
     Allocation, AllocationState, Application, ApplicationState, Container, ContainerRequest, ContainerState, FileSpec,
-    InputProgress, LocalizeRequest, LogQuery, RenewRequest, ReplaceRequest, ResizeRequest, SignalRequest, Span,
-    TerminalSize, Until,
+    InputProgress, LocalizeRequest, LogQuery, RenewRequest, ReplaceRequest, ResizeRequest, SequenceReply,
+    SequenceRequest, SignalRequest, Span, TerminalSize, Until,
 };
 
 /// How long one request of a longer wait stays open.
@@ -142,6 +142,11 @@ impl Handle<Allocation> {
     /// Adds a container, and answers before it has started.
     pub fn start(&self, request: &ContainerRequest) -> Result<Container, Error> {
         self.post("containers").json(request).keyed().fetch()
+    }
+
+    /// Runs containers one after another, for the request's `timeout` at most.
+    pub fn run_sequence(&self, request: &SequenceRequest) -> Result<SequenceReply, Error> {
+        self.post("sequence").json(request).repeatable().lasting(request.timeout.0).fetch()
     }
 
     pub fn resize(&self, request: &ResizeRequest) -> Result<Allocation, Error> {

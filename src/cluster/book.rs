@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    ops::Range,
     sync::Arc,
 };
 
@@ -47,7 +48,9 @@ pub enum Entry {
 #[derive(Default)]
 struct Progress {
     waiting: IdSet,
+    /// Those that wait, and those that are set aside.
     queued: u64,
+    set_aside: u64,
     running: u64,
     failed: u64,
     met: bool,
@@ -83,7 +86,7 @@ impl Book {
         (record.name, record.tags, record.constraints) =
             (spec.name.clone(), spec.tags.clone(), spec.constraints.clone());
         record.admit(1..spec.task_count() + 1);
-        let waiting = |tasks: std::ops::Range<u64>| Progress {
+        let waiting = |tasks: Range<u64>| Progress {
             queued: tasks.end - tasks.start,
             waiting: [tasks].into_iter().collect(),
             ..Progress::default()
@@ -149,7 +152,7 @@ impl Book {
                 let Some(index) = self.spec.member_of(first) else { return };
                 let progress = &mut self.members[index];
                 progress.waiting = progress.waiting.ranges().flat_map(|ids| tasks.gaps(ids)).collect();
-                let count = progress.queued - progress.waiting.count();
+                let count = progress.queued - progress.set_aside - progress.waiting.count();
                 self.count(index, first, count, Tally::Queued, Tally::Ended(outcome), *at);
                 self.review(index);
             }
@@ -226,7 +229,33 @@ impl Book {
     pub fn may_start(&self, index: usize) -> u64 {
         let (progress, at_once) = (&self.members[index], self.spec.members[index].at_once);
         let allowed = at_once.map_or(u64::MAX, |most| u64::from(most).saturating_sub(progress.running));
-        if progress.met && self.stopping.is_none() { progress.queued.min(allowed) } else { 0 }
+        if progress.met && self.stopping.is_none() { (progress.queued - progress.set_aside).min(allowed) } else { 0 }
+    }
+
+    /// Keeps up to `most` of a member's waiting tasks from being started, until they are put back.
+    pub fn set_aside(&mut self, index: usize, most: u64) -> Range<u64> {
+        let progress = &mut self.members[index];
+        let tasks = progress
+            .waiting
+            .ranges()
+            .next()
+            .filter(|_| self.stopping.is_none())
+            .map_or(0..0, |ids| ids.start..ids.end.min(ids.start + most));
+        progress.set_aside += tasks.clone().filter(|task| progress.waiting.remove(*task)).count() as u64;
+        self.review(index);
+        tasks
+    }
+
+    pub fn queued(&self, index: usize) -> u64 {
+        self.members[index].queued
+    }
+
+    pub fn put_back(&mut self, tasks: Range<u64>) {
+        let Some(index) = self.spec.member_of(tasks.start).filter(|_| !tasks.is_empty()) else { return };
+        self.members[index].set_aside -= tasks.end - tasks.start;
+        self.members[index].waiting.insert(tasks);
+        self.unsettled.insert(index);
+        self.review(index);
     }
 
     pub fn startable(&self) -> impl Iterator<Item = usize> + '_ {
@@ -303,7 +332,7 @@ impl Book {
     pub fn next_due(&mut self, now: Timestamp) -> Option<Entry> {
         while let Some(index) = self.unsettled.pop_first() {
             let (progress, after) = (&self.members[index], &self.spec.members[index].after);
-            if progress.queued == 0 || (progress.met && self.stopping.is_none()) {
+            if progress.waiting.is_empty() || (progress.met && self.stopping.is_none()) {
                 continue;
             }
             let failed = |each: &Dependency<Awaited>| {

@@ -36,7 +36,7 @@ fn has_reached(entry: &Entry, id: &ContainerId, until: Until) -> bool {
     }
 }
 
-async fn view_when(caller: &Caller, id: &ContainerId, query: &WaitQuery) -> Answer<Container> {
+pub async fn view_when(caller: &Caller, id: &ContainerId, query: &WaitQuery) -> Answer<Container> {
     let watched = id.clone();
     query.wait(|until| caller.board.until_entry(id.allocation, move |entry| has_reached(entry, &watched, until))).await;
     let view = caller

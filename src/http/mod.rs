@@ -15,6 +15,7 @@ mod metrics;
 mod node;
 mod routes;
 mod schema;
+mod sequence;
 mod server;
 mod sessions;
 mod tcp;

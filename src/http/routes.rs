@@ -10,7 +10,7 @@ use utoipa::openapi::HttpMethod;
 use super::{
     allocations, applications, audit, containers, dashboard,
     errors::{Answer, Refused},
-    events, logs, metrics, node, schema,
+    events, logs, metrics, node, schema, sequence,
 };
 use crate::model::{Code, Refusal};
 
@@ -29,6 +29,7 @@ macro_rules! calls {
 calls! {
     allocations::{create, list, read, release, resize, renew, pause, resume, signal, restart, localize},
     containers::{create, read, stop, input, renew, signal, restart, replace, commit, roll_back, resize_terminal},
+    sequence::{run},
     logs::{container, allocation, application},
     applications::{create, list, read, stop, retry},
     node::{describe, history, queue, drain, undrain, shutdown, rotate_token, actors, inject, alive},

@@ -12,6 +12,8 @@ pub const TAGS: usize = 64;
 pub const LIVE_CONTAINERS: usize = 1_000;
 /// Finished containers that a live allocation is sure to remember; those that ended first are dropped with their logs.
 pub const FINISHED_CONTAINERS: usize = 1_000;
+/// Tasks in one sequence.
+pub const SEQUENCE: usize = 256;
 pub const JOB_ALLOCATIONS: usize = 10_000;
 pub const DEPENDENCIES: usize = 1_000;
 pub const FILES: usize = 1_000;

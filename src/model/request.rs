@@ -129,6 +129,25 @@ request! {
     }
 }
 
+/// Containers that differ only in name, index and item, to be run one after another.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SequenceRequest {
+    pub container: ContainerRequest,
+    pub tasks: Vec<SequenceTask>,
+    pub timeout: Span,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SequenceTask {
+    pub name: Name,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub index: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub item: Option<Text>,
+}
+
 pub type Rlimits = BTreeMap<Rlimit, (Option<u64>, Option<u64>)>;
 
 words! {

@@ -126,6 +126,19 @@ pub struct Container {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SequenceReply {
+    /// The first so many of the tasks.
+    pub started: Vec<SequenceStep>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct SequenceStep {
+    pub container: Container,
+    /// Whether it has any output to fetch so far.
+    pub printed: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct AllocationPage {
     pub allocations: Vec<Allocation>,
     /// On the first page: arrays with tasks that have not been granted yet, which are not listed one by one.

@@ -140,3 +140,31 @@ fn an_empty_body_asks_for_nothing() {
     }
     assert_eq!(daemon.node().allocated.cpu.0, 0);
 }
+
+#[test]
+fn a_sequence_stops_at_a_long_task_and_repeating_it_starts_nothing_twice() {
+    let daemon = Daemon::builder().start();
+    let id = id_of(&create(&daemon, "allocations", json!({"reusable": true})));
+    let script =
+        "echo $WHARF_INDEX >>ran; [ $WHARF_INDEX = 2 ] && echo $WHARF_ITEM; [ $WHARF_INDEX != 3 ] || exec sleep 999";
+    let run = |count: u64, timeout: &str| {
+        let tasks: Vec<_> = (1..=count).map(|n| json!({"name": format!("t{n}"), "index": n, "item": "a b"})).collect();
+        let body = json!({"container": {"command": ["sh", "-c", script]}, "tasks": tasks, "timeout": timeout});
+        daemon.http(&format!("POST /v1/allocations/{id}/sequence"), body.to_string())
+    };
+    let told = |count, timeout| -> Vec<Value> {
+        let reply = run(count, timeout).is(200).json();
+        let step = |step: &Value| json!([step["container"]["outcome"]["exit_code"], step["printed"]]);
+        reply["started"].as_array().unwrap().iter().map(step).collect()
+    };
+    assert_eq!(told(2, "1h"), [json!([0, false]), json!([0, true])]);
+    // Those that exist are told of though the time is up.
+    assert_eq!(told(4, "0s").len(), 2);
+    let all = until("the third starts", || Some(told(4, "200ms")).filter(|all| all.len() > 2));
+    assert_eq!(all[2..], [json!([null, false])]);
+    let directory = daemon.client().allocation(&id).container("t1").get().unwrap().cwd.unwrap();
+    until("each has run once", || std::fs::read_to_string(directory.as_path().join("ran")).unwrap() == "1\n2\n3\n");
+    assert_eq!(daemon.wharf(["logs", &format!("{id}/t2")]).line(), "a b");
+    run(0, "1s").is(400);
+    run(257, "1s").is(413);
+}

@@ -86,8 +86,16 @@ impl Dispatcher {
 
     fn hold(&mut self, Grant { id, host, size }: Grant, stock: bool, alone: Option<usize>, stage: Stage, now: Now) {
         let space = Space { host, stock, size, used: Amount::default(), alone };
-        let holding =
-            Holding { space, stage, tasks: [].into(), ended: 0, unsaved: 0, last_needed: now.moment, fate: None };
+        let holding = Holding {
+            space,
+            stage,
+            tasks: [].into(),
+            ended: 0,
+            followers: [].into(),
+            unsaved: 0,
+            last_needed: now.moment,
+            fate: None,
+        };
         self.holdings.insert(id, holding);
     }
 
@@ -222,7 +230,7 @@ impl Dispatcher {
 
     fn give_up_if_hopeless(&mut self, now: Now) {
         for index in self.book.startable().take(LOOKAHEAD).collect::<Vec<_>>() {
-            if let Some(why) = self.hopeless(index).filter(|_| !self.recovering) {
+            if let Some(why) = self.hopeless(index) {
                 self.record(self.book.dropping(index, Outcome::without_status(Reason::FailedToStart, why), now.wall));
             }
         }
@@ -283,12 +291,12 @@ impl Dispatcher {
             self.set_back(host, "the ResourceManager has granted nothing there".into(), false, now);
         }
         self.setbacks.retain(|_, setback| now.moment.since(setback.until) < GRUDGE);
-        self.give_up_if_hopeless(now);
         self.advance(now);
         if self.recovering {
             self.reason = Some("its new master is finding out what still runs".into());
             return Vec::new();
         }
+        self.give_up_if_hopeless(now);
         self.move_services();
         let is_open = |holding: &Holding| matches!(holding.stage, Stage::Starting | Stage::Ready);
         let held: Vec<_> = self.holdings.iter().filter(|(_, holding)| is_open(holding)).map(|(id, _)| *id).collect();

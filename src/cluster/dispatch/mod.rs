@@ -4,7 +4,10 @@ mod growth;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ops::Range,
+};
 
 pub use self::growth::Grant;
 use self::growth::{Pending, Setback};
@@ -67,11 +70,22 @@ struct Holding {
     /// With each, what `ended` was when it was last known to run.
     tasks: BTreeMap<u64, u64>,
     ended: u64,
+    /// By task, those that its node may run next in its place.
+    followers: BTreeMap<u64, Range<u64>>,
     /// Results that its node has, and the application's directory has not.
     unsaved: u64,
     last_needed: Moment,
     /// How its tasks are said to end if they are cut short.
     fate: Option<Outcome>,
+}
+
+impl Holding {
+    /// How many more tasks it may be sent, if its node is to remember them all until they are recorded.
+    fn credit(&self) -> u64 {
+        let unread = self.tasks.values().min().map_or(0, |known| self.ended - known);
+        let followers: u64 = self.followers.values().map(|tasks| tasks.end - tasks.start).sum();
+        MOST_UNSAVED.saturating_sub(self.unsaved.max(unread) + self.tasks.len() as u64 + followers)
+    }
 }
 
 /// How an attempt ended, as its node told.
@@ -144,7 +158,7 @@ impl Dispatcher {
 
     /// Whether a recording should come at once, for this holding's sake or because it would be the last.
     pub fn is_pressing(&self, id: ContainerId) -> bool {
-        self.book.has_ended() || self.holdings.get(&id).is_some_and(|holding| holding.unsaved == MANY_UNSAVED)
+        self.book.has_ended() || self.holdings.get(&id).is_some_and(|holding| holding.unsaved >= MANY_UNSAVED)
     }
 
     pub fn holds(&self, id: ContainerId, task: u64) -> bool {
@@ -174,10 +188,7 @@ impl Dispatcher {
     /// The task that a holding can take now.
     fn next_for(&self, id: ContainerId) -> Option<u64> {
         let holding = self.holdings.get(&id).filter(|holding| holding.stage == Stage::Ready && !self.recovering)?;
-        let unread = holding.tasks.values().min().map_or(0, |known| holding.ended - known);
-        if holding.unsaved.max(unread) + holding.tasks.len() as u64 >= MOST_UNSAVED
-            || self.book.counts().running >= MOST_TASKS
-        {
+        if holding.credit() == 0 || self.book.counts().running >= MOST_TASKS {
             return None;
         }
         let (space, host) = (&holding.space, self.hosts.get(&holding.space.host)?);
@@ -253,6 +264,7 @@ impl Dispatcher {
     fn forget(&mut self, id: ContainerId, now: Now) {
         let Some(holding) = self.holdings.get(&id) else { return };
         let fate = holding.fate.clone().unwrap_or_else(|| Outcome::without_status(Reason::Lost, "its node was lost"));
+        holding.followers.values().for_each(|tasks| self.book.put_back(tasks.clone()));
         for task in holding.tasks.clone().into_keys() {
             self.seat(id, task, false);
             self.conclude(task, fate.clone(), 0, true, now.wall);
@@ -286,8 +298,7 @@ impl Dispatcher {
         Some(started_at)
     }
 
-    /// A report on an attempt that has been given up is ignored.
-    pub fn finished(&mut self, id: ContainerId, task: u64, report: Report, now: Now) {
+    fn take_report(&mut self, id: ContainerId, task: u64, report: Report, now: Now) {
         let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.tasks.contains_key(&task)) else {
             return;
         };
@@ -310,6 +321,36 @@ impl Dispatcher {
         }
         self.seat(id, task, false);
         self.conclude(task, outcome, restarts, cut_short, now.wall);
+    }
+
+    /// Up to `most` tasks for a node to run after this one if it ends at once. Enough are left for every other slot.
+    pub fn followers(&mut self, id: ContainerId, task: u64, most: u64) -> Range<u64> {
+        let (index, slots) = (self.member_of(task), self.book.counts().running.max(1));
+        let is_open = |holding: &&mut Holding| {
+            holding.stage == Stage::Ready && holding.space.alone.is_none() && holding.tasks.contains_key(&task)
+        };
+        let Some(holding) = self.holdings.get_mut(&id).filter(is_open) else { return 0..0 };
+        let share = self.book.queued(index) / (2 * slots);
+        let tasks = self.book.set_aside(index, most.min(share).min(holding.credit() / 2));
+        holding.followers.insert(task, tasks.clone());
+        tasks
+    }
+
+    /// Takes the ends of a task and of the first of its followers, in order. With `goes_on`, the next has begun too.
+    /// A report on an attempt that has been given up is ignored.
+    pub fn finished(&mut self, id: ContainerId, first: u64, reports: Vec<Report>, goes_on: bool, now: Now) {
+        let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.tasks.contains_key(&first)) else {
+            return;
+        };
+        let (host, followers) = (holding.space.host.clone(), holding.followers.remove(&first).unwrap_or_default());
+        self.book.put_back(followers.clone());
+        let mut reports = reports.into_iter();
+        for task in [first].into_iter().chain(followers).take(reports.len() + usize::from(goes_on)) {
+            if self.book.claim(task, &host, now.wall) {
+                self.seat(id, task, true);
+            }
+            reports.next().into_iter().for_each(|report| self.take_report(id, task, report, now));
+        }
         let widened = self.settle(now);
         if !self.feed(id, now) || widened {
             self.advance(now);

@@ -154,7 +154,27 @@ impl World {
         held.tasks.insert(task, true);
         let outcome =
             if held.stopped { Outcome::without_status(Reason::Stopped, "stopped") } else { Outcome::exited(0) };
-        self.master.finished(id, task, Report { outcome, restarts: 0, cut_short: held.stopped }, self.now);
+        let report = Report { outcome, restarts: 0, cut_short: held.stopped };
+        self.master.finished(id, task, vec![report], false, self.now);
+        self.carry_out();
+    }
+
+    /// The node runs some of a task's followers after it, and may be left in the middle of the last.
+    fn run_on(&mut self, id: ContainerId, first: u64, random: &mut Rng) {
+        let followers = self.master.followers(id, first, 8);
+        let (mut last, mut count) = (first, 0);
+        for task in followers.take(random.usize(..9)) {
+            self.held.get_mut(&id).unwrap().tasks.insert(last, true);
+            self.start(task, id);
+            (last, count) = (task, count + 1);
+        }
+        let goes_on = random.bool();
+        self.held.get_mut(&id).unwrap().tasks.insert(last, !goes_on);
+        if random.u8(..20) == 0 {
+            return self.replace_master();
+        }
+        let success = |_| Report { outcome: Outcome::exited(0), restarts: 0, cut_short: false };
+        self.master.finished(id, first, (0..count + usize::from(!goes_on)).map(success).collect(), goes_on, self.now);
         self.carry_out();
     }
 
@@ -218,7 +238,8 @@ fn every_task_gets_one_result_within_the_rules_whatever_dies() {
                 (1..3, Some((id, _))) if step < 500 => world.preempt(id),
                 (3..15, _) => world.save(),
                 (15..25, Some((id, task))) => _ = world.master.began(id, task),
-                (25..70, Some((id, task))) => world.finish(id, task),
+                (25..40, Some((id, task))) if !world.held[&id].stopped => world.run_on(id, task, &mut random),
+                (40..70, Some((id, task))) => world.finish(id, task),
                 _ => world.beat(),
             }
             if stop_at == Some(step) {

@@ -230,7 +230,7 @@ impl Holder {
             let (master, link) = (&self.master, link.clone());
             let is_brief = |index: usize| master.spec.members[index].containers.len() == 1 && !live.contains(&task);
             if master.spec.member_of(task).is_some_and(is_brief) {
-                master.run_each(master.run_one(task, &link));
+                master.run_each(master.run_one(task, &link, &mut 0));
             } else {
                 master.spawn("runner", move |master| master.run(task, link));
             }

@@ -15,13 +15,19 @@ use crate::{
     },
     model::{
         AllocationId, Code, Container, ContainerId, ContainerRequest, FileSpec, LogPiece, LogQuery, Name, Outcome,
-        Reason, Refusal, Restart, Size, Stream, Timestamp, Until, records::with_files,
+        Reason, Refusal, Restart, SequenceRequest, SequenceStep, SequenceTask, Size, Span, Stream, Timestamp, Until,
+        records::with_files,
     },
     platform::clock,
 };
 
-/// A task that ends within this is never recorded as running, and its output is fetched in one call.
+/// A task that ends within this is never recorded as running, and its node may run the next without being asked.
 const BRIEF: Duration = Duration::from_millis(250);
+const MOST_FOLLOWERS: u64 = 127;
+/// In one call, but for the last item.
+const MOST_ITEM_BYTES: usize = 64 << 10;
+/// The ends that a task has no part in.
+const TAKEN: [Reason; 4] = [Reason::Lost, Reason::Leaked, Reason::Preempted, Reason::Expired];
 const LONG_POLL: Duration = Duration::from_secs(30);
 /// An unfinished line is held back until it is this long, so that tasks never share one.
 const LINE_BYTES: usize = 256 << 10;
@@ -36,6 +42,7 @@ pub fn task_of(name: &Name) -> Option<u64> {
     name.as_str().strip_prefix('t')?.split('.').next()?.parse().ok()
 }
 
+#[derive(Clone, Copy)]
 struct Runner<'a> {
     master: &'a Arc<Master>,
     link: &'a Arc<Link>,
@@ -49,9 +56,9 @@ type Runs = Vec<(u64, Arc<Link>)>;
 impl Master {
     /// Runs this task, and then each that its end makes room for.
     pub(super) fn run(self: &Arc<Self>, task: u64, link: Arc<Link>) {
-        let mut next = Some((task, link));
+        let (mut next, mut followers) = (Some((task, link)), 0);
         while let Some((task, link)) = next {
-            let mut runs = self.run_one(task, &link);
+            let mut runs = self.run_one(task, &link, &mut followers);
             next = runs.pop();
             self.run_each(runs);
         }
@@ -62,40 +69,84 @@ impl Master {
         runs.into_iter().for_each(|(task, link)| self.spawn("runner", move |master| master.run(task, link)));
     }
 
-    pub(super) fn run_one(self: &Arc<Self>, task: u64, link: &Arc<Link>) -> Runs {
+    /// `followers` is how many more tasks to offer the node with it. That grows while they end at once.
+    pub(super) fn run_one(self: &Arc<Self>, task: u64, link: &Arc<Link>, followers: &mut u64) -> Runs {
         let index = self.spec.member_of(task).expect("only the application's tasks are run");
-        let attempt = Runner { master: self, link, task, index, member: &self.spec.members[index] }.attempt();
-        let refused = |reason, error: &Error, cut_short| Report {
-            outcome: Outcome::without_status(reason, error.to_string()),
-            restarts: 0,
-            cut_short,
+        let mut runner = Runner { master: self, link, task, index, member: &self.spec.members[index] };
+        if runner.member.containers.len() > 1 {
+            return runner
+                .report(runner.start_all().and_then(|started| runner.attempt(started)).map(|end| vec![end]), false);
+        }
+        let (ended, running) = match runner.run_sequence(*followers) {
+            Ok(started) => started,
+            Err(error) => return runner.report(Err(error), false),
         };
-        let report = attempt.or_else(|error| match error.code() {
-            Some(Code::Invalid | Code::TooLarge) => Ok(refused(Reason::FailedToStart, &error, false)),
-            Some(Code::Conflict) => Ok(refused(Reason::Lost, &error, true)),
+        *followers = (2 * ended.len() as u64).min(MOST_FOLLOWERS);
+        let runs = runner.report(Ok(ended), running.is_some());
+        let Some((task, container)) = running else { return runs };
+        self.run_each(runs);
+        runner.task = task;
+        runner.report(runner.attempt(vec![container]).map(|end| vec![end]), false)
+    }
+}
+
+impl Runner<'_> {
+    fn report(&self, reports: Result<Vec<Report>, Error>, goes_on: bool) -> Runs {
+        let (master, link) = (self.master, self.link);
+        let refused = |reason, error: &Error, cut_short| {
+            Ok(vec![Report { outcome: Outcome::without_status(reason, error.to_string()), restarts: 0, cut_short }])
+        };
+        let reports = reports.or_else(|error| match error.code() {
+            Some(Code::Invalid | Code::TooLarge) => refused(Reason::FailedToStart, &error, false),
+            Some(Code::Conflict) => refused(Reason::Lost, &error, true),
             _ => Err(link.explain(&error)),
         });
-        let (pressing, runs) = self.decide_runs(|dispatcher, now| {
-            match report {
-                Ok(report) => dispatcher.finished(link.id, task, report, now),
+        let (pressing, runs) = master.decide_runs(|dispatcher, now| {
+            match reports {
+                Ok(reports) => dispatcher.finished(link.id, self.task, reports, goes_on, now),
                 Err(why) => dispatcher.failed(link.id, why, false, now),
             }
             dispatcher.is_pressing(link.id)
         });
         if pressing {
-            self.recording.ring();
+            master.recording.ring();
         }
         runs
     }
-}
 
-impl Runner<'_> {
-    fn attempt(&self) -> Result<Report, Error> {
-        let (link, lone) = (self.link, self.member.containers.len() == 1);
-        let started = if lone { vec![link.start(&self.request(0)?, BRIEF)?] } else { self.start_all()? };
-        let brief = started.iter().all(|container| container.has_reached(Until::Finished));
-        let began =
-            (!brief).then(|| self.master.decide(|dispatcher, _| dispatcher.began(link.id, self.task))).flatten();
+    /// The ends of its task and of the followers that ended at once, and the one that is still running, if any.
+    fn run_sequence(&self, followers: u64) -> Result<(Vec<Report>, Option<(u64, Container)>), Error> {
+        let followers = self.master.state.lock().dispatcher.followers(self.link.id, self.task, followers);
+        let (numbers, mut tasks, mut bytes) = ([self.task].into_iter().chain(followers), Vec::new(), 0);
+        for task in numbers.clone() {
+            let next = Runner { task, ..*self }.naming(0)?;
+            bytes += next.item.as_ref().map_or(0, |item| item.0.len());
+            tasks.push(next);
+            if bytes > MOST_ITEM_BYTES {
+                break;
+            }
+        }
+        let request = SequenceRequest { container: self.template(0), tasks, timeout: Span(BRIEF) };
+        let reply = self.link.persist(|| self.link.allocation.run_sequence(&request))?;
+        let mut ended = Vec::new();
+        for (task, SequenceStep { container, printed }) in numbers.zip(reply.started) {
+            if !container.has_reached(Until::Finished) {
+                return Ok((ended, Some((task, container))));
+            }
+            let runner = Runner { task, ..*self };
+            let container = if printed || self.master.watched[self.index] {
+                runner.see_through(0, container, None)?
+            } else {
+                container
+            };
+            ended.push(runner.judge(&[container], None)?);
+        }
+        Ok((ended, None))
+    }
+
+    /// Sees containers that have been started to their ends.
+    fn attempt(&self, started: Vec<Container>) -> Result<Report, Error> {
+        let began = self.master.decide(|dispatcher, _| dispatcher.began(self.link.id, self.task));
         let deadline =
             began.zip(self.member.time_limit).map(|(began, limit)| Timestamp(began.0 + limit.0.as_micros() as u64));
         let mut started = started.into_iter().enumerate();
@@ -106,7 +157,10 @@ impl Runner<'_> {
             let joined = others.into_iter().map(|other| other.join().expect("a panic ends the master"));
             [self.see_through(0, first, deadline)].into_iter().chain(joined).collect::<Result<_, _>>()
         })?;
+        self.judge(&ended, deadline)
+    }
 
+    fn judge(&self, ended: &[Container], deadline: Option<Timestamp>) -> Result<Report, Error> {
         let outcomes = || ended.iter().filter_map(|container| container.outcome.as_ref());
         let outcome = outcomes().find(|outcome| !outcome.succeeded()).or(outcomes().next());
         let mut outcome = outcome.expect("a finished container has an outcome").clone();
@@ -117,10 +171,9 @@ impl Runner<'_> {
             (outcome.reason, outcome.message) = (Reason::Timeout, format!("it reached its time limit of {limit}"));
         }
         let cut_short = match outcome.reason {
-            Reason::Lost | Reason::Leaked | Reason::Preempted | Reason::Expired => true,
             // Otherwise someone at the node has stopped this very task.
-            Reason::Stopped => link.persist(|| link.allocation.get())?.has_reached(Until::Releasing),
-            _ => false,
+            Reason::Stopped => self.link.persist(|| self.link.allocation.get())?.has_reached(Until::Releasing),
+            reason => TAKEN.contains(&reason),
         };
         Ok(Report { outcome, restarts: ended.iter().map(|container| container.restarts).sum(), cut_short })
     }
@@ -136,11 +189,20 @@ impl Runner<'_> {
         files.iter().map(on_node).collect()
     }
 
+    fn naming(&self, place: usize) -> Result<SequenceTask, Error> {
+        let (member, task) = (self.member, self.task);
+        let item = self.master.items.as_ref().zip(member.item(task)).map(|(items, number)| items.get(number));
+        let item = item.transpose().map_err(|why| Refusal::invalid(format!("can't read its item: {why}")))?;
+        Ok(SequenceTask { name: container_name(member, task, place), index: member.index(task), item })
+    }
+
     fn request(&self, place: usize) -> Result<ContainerRequest, Error> {
+        let SequenceTask { name, index, item } = self.naming(place)?;
+        Ok(ContainerRequest { name: Some(name), index, item, ..self.template(place) })
+    }
+
+    fn template(&self, place: usize) -> ContainerRequest {
         let (member, mut request) = (self.member, self.member.containers[place].clone());
-        let item = self.master.items.as_ref().zip(member.item(self.task)).map(|(items, number)| items.get(number));
-        request.item = item.transpose().map_err(|why| Refusal::invalid(format!("can't read its item: {why}")))?;
-        (request.name, request.index) = (Some(container_name(member, self.task, place)), member.index(self.task));
         request.env.insert("WHARF_NODE".into(), (&self.link.host).into());
         let memory = Size(member.resources.memory_bytes);
         request.memory = Some(request.memory.filter(|own| own.0 > 0).map_or(memory, |own| own.min(memory)));
@@ -158,7 +220,7 @@ impl Runner<'_> {
                 member.containers.iter().position(|each| each.name.iter().any(|name| name.as_str() == after.target));
             after.target = container_name(member, self.task, sibling.expect("it waits only for siblings")).to_string();
         }
-        Ok(request)
+        request
     }
 
     /// Each after the siblings that it waits for, which its node must know by then.
@@ -197,12 +259,7 @@ impl Runner<'_> {
         self.copy_output(&container.name, &own_name, live)?;
         let ended = self.link.finish(container)?;
         // One that was cut short will run again, so it settles nothing.
-        let is_own = |outcome: &&Outcome| {
-            !matches!(
-                outcome.reason,
-                Reason::Stopped | Reason::Lost | Reason::Leaked | Reason::Preempted | Reason::Expired
-            )
-        };
+        let is_own = |outcome: &&Outcome| outcome.reason != Reason::Stopped && !TAKEN.contains(&outcome.reason);
         if watched && let Some(outcome) = ended.outcome.as_ref().filter(is_own) {
             tell(self.master, self.link, (self.task, self.index), own_name, Some(outcome.clone()));
         }

@@ -13,7 +13,9 @@ use std::fmt;
 
 pub use files::{Origin, files};
 pub use json::{decode, explain};
-pub use requests::{allocation, application, container, container_names, replacement, resources, shared_files};
+pub use requests::{
+    allocation, application, container, container_names, replacement, resources, sequence, shared_files,
+};
 
 use super::{Code, Refusal};
 

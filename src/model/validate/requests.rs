@@ -10,8 +10,8 @@ use super::{
     list, require,
 };
 use crate::model::{
-    AllocationRequest, ApplicationRequest, Check, ContainerRequest, Environment, Name, ReplaceRequest, Restart, Size,
-    Span, Text, limits,
+    AllocationRequest, ApplicationRequest, Check, ContainerRequest, Environment, Name, ReplaceRequest, Restart,
+    SequenceRequest, Size, Span, Text, limits,
 };
 
 /// Under a lower limit, a process is killed before it reaches `main`.
@@ -79,6 +79,13 @@ pub fn container(request: &ContainerRequest) -> Checked {
         given.iter().try_for_each(check).map_err(|invalid| invalid.under(field))?;
     }
     Ok(())
+}
+
+pub fn sequence(request: &SequenceRequest) -> Checked {
+    container(&request.container).map_err(|invalid| invalid.under("container"))?;
+    require(!request.container.command.is_empty(), "container", "needs a `command`")?;
+    require(!request.tasks.is_empty(), "tasks", "is empty, so there is nothing to run")?;
+    list("tasks", &request.tasks, limits::SEQUENCE, |task| task.item.iter().try_for_each(item))
 }
 
 pub fn replacement(request: &ReplaceRequest) -> Checked {

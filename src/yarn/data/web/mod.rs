@@ -13,11 +13,13 @@ use actix_web::{
     middleware::DefaultHeaders,
     web::{self, ServiceConfig},
 };
+use nix::sys::resource::{Resource, getrlimit};
 
 use super::Shared;
 use crate::yarn::ids::ContainerId;
 
-const MOST_CONNECTIONS: usize = 1_024;
+/// A master holds one or two for each running task. They may take this part of the limit on open files.
+const FILE_SHARE: u64 = 8;
 
 type Node = web::Data<Shared>;
 
@@ -75,13 +77,14 @@ fn container_id(text: &str) -> Result<ContainerId, WebError> {
 pub fn serve(shared: Arc<Shared>, api: impl Fn(&mut ServiceConfig) + Clone + Send + 'static) -> io::Result<()> {
     let listener = shared.web.try_clone()?;
     let node = Node::from(shared);
+    let most = (getrlimit(Resource::RLIMIT_NOFILE)?.0 / FILE_SHARE) as usize;
     let server = HttpServer::new(move || {
         let headers = DefaultHeaders::new()
             .add((header::X_CONTENT_TYPE_OPTIONS, "nosniff"))
             .add((header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'"));
         App::new().app_data(node.clone()).wrap(headers).configure(routes).configure(api.clone())
     });
-    let server = server.workers(1).max_connections(MOST_CONNECTIONS).disable_signals().listen(listener)?;
+    let server = server.workers(1).max_connections(most).disable_signals().listen(listener)?;
     tokio::spawn(server.run());
     Ok(())
 }
