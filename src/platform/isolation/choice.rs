@@ -62,12 +62,19 @@ fn kernel_if(enforced: bool) -> Enforcer {
     if enforced { Enforcer::Kernel } else { Enforcer::Nobody }
 }
 
+/// Each keeper of an earlier daemon removes an empty root as it leaves, which is no sign that cgroups don't work.
+fn make_root(cgroups: &dyn Cgroups) -> io::Result<()> {
+    const TRIES: usize = 10;
+    let made = (1..TRIES).fold(cgroups.create_root(), |made, _| made.or_else(|_| cgroups.create_root()));
+    made.inspect_err(|_| cgroups.remove_root())
+}
+
 fn try_v2(mounts: &Mounts, root: &str, intent: Intent) -> io::Result<(Site, Enforcement)> {
     let v2 = mounts.v2(root)?;
     let inside = v2.check(&mounts.directory("", None)?)?;
     if intent == Intent::Use {
         v2.claim(&inside)?;
-        v2.create_root().inspect_err(|_| v2.remove_root())?;
+        make_root(&v2)?;
     }
     let capped = v2.cpu && (intent == Intent::Look || v2.roots()[0].join("cpu.max").exists());
     let enforcement = Enforcement {
@@ -85,7 +92,7 @@ fn try_v1(mounts: &Mounts, root: &str, intent: Intent) -> io::Result<(Site, Enfo
         at(base, access(base, AccessFlags::W_OK).map_err(io::Error::from))?;
     }
     if intent == Intent::Use {
-        v1.create_root().inspect_err(|_| v1.remove_root())?;
+        make_root(&v1)?;
     }
     let cpu_cap = kernel_if(mounts.directory("cpu", mounts.configured)?.join("cpu.cfs_quota_us").exists());
     let kernel = Enforcer::Kernel;
