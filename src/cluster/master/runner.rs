@@ -51,6 +51,8 @@ struct Runner<'a> {
     member: &'a Member,
 }
 
+/// A task, and its container.
+type Unfinished = (u64, Container);
 type Runs = Vec<(u64, Arc<Link>)>;
 
 impl Master {
@@ -115,7 +117,7 @@ impl Runner<'_> {
     }
 
     /// The ends of its task and of the followers that ended at once, and the one that is still running, if any.
-    fn run_sequence(&self, followers: u64) -> Result<(Vec<Report>, Option<(u64, Container)>), Error> {
+    fn run_sequence(&self, followers: u64) -> Result<(Vec<Report>, Option<Unfinished>), Error> {
         let followers = self.master.state.lock().dispatcher.followers(self.link.id, self.task, followers);
         let (numbers, mut tasks, mut bytes) = ([self.task].into_iter().chain(followers), Vec::new(), 0);
         for task in numbers.clone() {
