@@ -94,9 +94,9 @@ fn ten_thousand_tasks_outlive_a_node_a_daemon_and_their_master() {
         assert!(settled.iter().all(|(task, count)| runs[task] == *count), "a task that was reported ran again");
         let attempts = cluster::as_list(&cluster.rest(&format!("apps/{id}/appattempts"))["appAttempts"]["appAttempt"]);
         assert_eq!(attempts.len(), 2);
-        // Only what the dead node had in hand runs twice. It held four tasks at a time.
+        // Only what the dead node had in hand runs twice. It had four slots, each with a batch of up to 128.
         let repeated = runs.values().filter(|count| **count > 1).count();
-        assert!(repeated <= 4 && status["cluster"]["lost_attempts"].as_u64() <= Some(4), "{repeated}: {status:#}");
+        assert!(repeated <= 4 * 128 && status["cluster"]["lost_attempts"].as_u64() <= Some(4), "{repeated}: {status:#}");
     });
 }
 
