@@ -7,6 +7,7 @@ use std::{
     io::{self, ErrorKind, Seek, SeekFrom, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown},
     path::Path,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -19,6 +20,8 @@ use crate::files::{
     hdfs::{Hdfs, SCHEMES, set_path},
     remove_tree,
 };
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Reads a path as Hadoop does: on `fs.defaultFS` unless it names a file system, and with no escapes.
 pub fn locate(conf: &Conf, text: &str) -> Result<Url, String> {
@@ -70,7 +73,7 @@ impl Listed {
 /// What is written is safe only after [`Self::close`].
 pub enum Writer<'a> {
     Local(File),
-    Hdfs(&'a Hdfs, Box<FileWriter>),
+    Hdfs { hdfs: &'a Hdfs, file: Box<FileWriter>, path: String, written: usize },
 }
 
 impl FileSystem {
@@ -179,7 +182,7 @@ impl FileSystem {
             Self::Hdfs(hdfs) => hdfs.run(async |client| {
                 let file = client.create(path, WriteOptions::default().permission(mode).overwrite(true)).await?;
                 client.set_permission(path, mode).await?;
-                Ok(Writer::Hdfs(hdfs, Box::new(file)))
+                Ok(Writer::Hdfs { hdfs, file: file.into(), path: path.into(), written: 0 })
             }),
         }
     }
@@ -200,7 +203,22 @@ impl Writer<'_> {
     pub fn close(self) -> io::Result<()> {
         match self {
             Self::Local(file) => file.sync_all(),
-            Self::Hdfs(hdfs, mut file) => hdfs.run(async |_| file.close().await),
+            // The NameNode mostly hears of the last block a moment after the first try, and the library then sleeps
+            // for half a second. Once all of the file can be read, a fresh try succeeds at once.
+            Self::Hdfs { hdfs, mut file, path, written } => hdfs.run(async |client| {
+                let readable = async {
+                    let mut pause = FIRST_PAUSE;
+                    while written == 0 || !client.read(&path).await.is_ok_and(|whole| whole.file_length() == written) {
+                        tokio::time::sleep(pause).await;
+                        pause += pause / 2;
+                    }
+                };
+                tokio::select! {
+                    closed = file.close() => return closed,
+                    () = readable => {}
+                }
+                file.close().await
+            }),
         }
     }
 }
@@ -209,7 +227,9 @@ impl Write for Writer<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
             Self::Local(file) => file.write(bytes),
-            Self::Hdfs(hdfs, file) => hdfs.run(async |_| file.write_bytes(Bytes::copy_from_slice(bytes)).await),
+            Self::Hdfs { hdfs, file, written, .. } => hdfs
+                .run(async |_| file.write_bytes(Bytes::copy_from_slice(bytes)).await)
+                .inspect(|count| *written += count),
         }
     }
 

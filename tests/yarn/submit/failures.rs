@@ -96,7 +96,10 @@ fn ten_thousand_tasks_outlive_a_node_a_daemon_and_their_master() {
         assert_eq!(attempts.len(), 2);
         // Only what the dead node had in hand runs twice. It had four slots, each with a batch of up to 128.
         let repeated = runs.values().filter(|count| **count > 1).count();
-        assert!(repeated <= 4 * 128 && status["cluster"]["lost_attempts"].as_u64() <= Some(4), "{repeated}: {status:#}");
+        assert!(
+            repeated <= 4 * 128 && status["cluster"]["lost_attempts"].as_u64() <= Some(4),
+            "{repeated}: {status:#}"
+        );
     });
 }
 
