@@ -217,7 +217,11 @@ impl Writer<'_> {
                     closed = file.close() => return closed,
                     () = readable => {}
                 }
-                file.close().await
+                match file.close().await {
+                    // The first try had closed it after all.
+                    Err(HdfsError::RPCError(class, _)) if class.ends_with(".LeaseExpiredException") => Ok(()),
+                    closed => closed,
+                }
             }),
         }
     }
