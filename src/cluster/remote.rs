@@ -339,7 +339,11 @@ fn cut_short(report: Option<&ApplicationReport>) -> (Outcome, Timestamp) {
 fn delay(report: &ApplicationReport) -> String {
     let again = report.attempt.is_some_and(|attempt| attempt.number > 1);
     let own = if again { "waiting for YARN to start its master again" } else { "waiting for YARN to start its master" };
-    match (report.phase(), one_line(&report.diagnostics)) {
+    // The rest is the scheduler's bookkeeping.
+    let said = [" Last Node which", " Details :"]
+        .iter()
+        .fold(&*report.diagnostics, |said, rest| said.split(rest).next().unwrap_or(said));
+    match (report.phase(), one_line(said)) {
         (ApplicationPhase::Running, _) => format!("its master on {} does not answer", report.host),
         (_, said) if said.is_empty() => own.into(),
         (_, said) => format!("{own}: {said}"),

@@ -94,6 +94,14 @@ pub struct Report {
     pub restarts: u32,
     /// The task itself had no part in it.
     pub cut_short: bool,
+    /// When it began and ended by its node's clock, for one that the master did not see run.
+    pub ran: Option<(Timestamp, Timestamp)>,
+}
+
+impl Report {
+    pub fn new(outcome: Outcome, cut_short: bool) -> Self {
+        Self { outcome, restarts: 0, cut_short, ran: None }
+    }
 }
 
 pub struct Dispatcher {
@@ -235,7 +243,7 @@ impl Dispatcher {
             let held: BTreeSet<u64> =
                 self.holdings.values().flat_map(|holding| holding.tasks.keys()).copied().collect();
             let gone: Vec<u64> = self.book.running().keys().copied().filter(|task| !held.contains(task)).collect();
-            gone.into_iter().for_each(|task| self.conclude(task, unseen_end(), 0, true, now.wall));
+            gone.into_iter().for_each(|task| self.conclude(task, Report::new(unseen_end(), true), now.wall));
         }
         self.settle(now);
         for id in self.holdings.keys().copied().collect::<Vec<_>>() {
@@ -267,14 +275,15 @@ impl Dispatcher {
         holding.followers.values().for_each(|tasks| self.book.put_back(tasks.clone()));
         for task in holding.tasks.clone().into_keys() {
             self.seat(id, task, false);
-            self.conclude(task, fate.clone(), 0, true, now.wall);
+            self.conclude(task, Report::new(fate.clone(), true), now.wall);
         }
         self.holdings.remove(&id);
         self.effects.push(Effect::Release(id));
         self.settle(now);
     }
 
-    fn conclude(&mut self, task: u64, mut outcome: Outcome, restarts: u32, cut_short: bool, at: Timestamp) {
+    fn conclude(&mut self, task: u64, report: Report, at: Timestamp) {
+        let Report { mut outcome, restarts, cut_short, ran } = report;
         let Some(began) = self.book.running().get(&task).cloned() else { return };
         let hopeless = self.book.losses(task) + 1 >= MOST_LOSSES
             && outcome.reason != Reason::Preempted
@@ -286,7 +295,8 @@ impl Dispatcher {
             _ => {}
         }
         let outcome = Some(outcome).filter(|outcome| !outcome.succeeded());
-        let attempt = Attempt { ended_at: Some(at), restarts, outcome, ..began };
+        let (started_at, at) = ran.unwrap_or((began.started_at, at));
+        let attempt = Attempt { started_at, ended_at: Some(at), restarts, outcome, ..began };
         self.record(if again { Entry::Lost(task, attempt) } else { Entry::Ended(task, attempt) });
     }
 
@@ -298,11 +308,11 @@ impl Dispatcher {
         Some(started_at)
     }
 
-    fn take_report(&mut self, id: ContainerId, task: u64, report: Report, now: Now) {
+    fn take_report(&mut self, id: ContainerId, task: u64, mut report: Report, now: Now) {
         let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.tasks.contains_key(&task)) else {
             return;
         };
-        let Report { mut outcome, restarts, cut_short } = report;
+        let (outcome, cut_short) = (&mut report.outcome, report.cut_short);
         if cut_short {
             let reason = if outcome.reason == Reason::Preempted { Reason::Preempted } else { Reason::Lost };
             let fate = holding.fate.clone().unwrap_or(Outcome { reason, ..outcome.clone() });
@@ -320,7 +330,7 @@ impl Dispatcher {
             self.effects.extend((!tasks.is_empty()).then_some(Effect::Check { holding: id, tasks, ended }));
         }
         self.seat(id, task, false);
-        self.conclude(task, outcome, restarts, cut_short, now.wall);
+        self.conclude(task, report, now.wall);
     }
 
     /// Up to `most` tasks for a node to run after this one if it ends at once. Enough are left for every other slot.

@@ -154,7 +154,7 @@ impl World {
         held.tasks.insert(task, true);
         let outcome =
             if held.stopped { Outcome::without_status(Reason::Stopped, "stopped") } else { Outcome::exited(0) };
-        let report = Report { outcome, restarts: 0, cut_short: held.stopped };
+        let report = Report::new(outcome, held.stopped);
         self.master.finished(id, task, vec![report], false, self.now);
         self.carry_out();
     }
@@ -173,7 +173,7 @@ impl World {
         if random.u8(..20) == 0 {
             return self.replace_master();
         }
-        let success = |_| Report { outcome: Outcome::exited(0), restarts: 0, cut_short: false };
+        let success = |_| Report::new(Outcome::exited(0), false);
         self.master.finished(id, first, (0..count + usize::from(!goes_on)).map(success).collect(), goes_on, self.now);
         self.carry_out();
     }

@@ -96,7 +96,7 @@ impl Runner<'_> {
     fn report(&self, reports: Result<Vec<Report>, Error>, goes_on: bool) -> Runs {
         let (master, link) = (self.master, self.link);
         let refused = |reason, error: &Error, cut_short| {
-            Ok(vec![Report { outcome: Outcome::without_status(reason, error.to_string()), restarts: 0, cut_short }])
+            Ok(vec![Report::new(Outcome::without_status(reason, error.to_string()), cut_short)])
         };
         let reports = reports.or_else(|error| match error.code() {
             Some(Code::Invalid | Code::TooLarge) => refused(Reason::FailedToStart, &error, false),
@@ -141,7 +141,8 @@ impl Runner<'_> {
             } else {
                 container
             };
-            ended.push(runner.judge(&[container], None)?);
+            let ran = container.started_at.zip(container.ended_at).filter(|_| container.restarts == 0);
+            ended.push(Report { ran, ..runner.judge(&[container], None)? });
         }
         Ok((ended, None))
     }
@@ -177,7 +178,10 @@ impl Runner<'_> {
             Reason::Stopped => self.link.persist(|| self.link.allocation.get())?.has_reached(Until::Releasing),
             reason => TAKEN.contains(&reason),
         };
-        Ok(Report { outcome, restarts: ended.iter().map(|container| container.restarts).sum(), cut_short })
+        Ok(Report {
+            restarts: ended.iter().map(|container| container.restarts).sum(),
+            ..Report::new(outcome, cut_short)
+        })
     }
 
     /// As its node finds them.
