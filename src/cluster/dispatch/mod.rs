@@ -169,8 +169,11 @@ impl Dispatcher {
         self.book.has_ended() || self.holdings.get(&id).is_some_and(|holding| holding.unsaved >= MANY_UNSAVED)
     }
 
+    /// Whether a task is still this holding's to run, be it only as the follower of another.
     pub fn holds(&self, id: ContainerId, task: u64) -> bool {
-        self.holdings.get(&id).is_some_and(|holding| holding.tasks.contains_key(&task))
+        self.holdings.get(&id).is_some_and(|holding| {
+            holding.tasks.contains_key(&task) || holding.followers.values().any(|tasks| tasks.contains(&task))
+        })
     }
 
     pub fn is_for_a_service(&self, id: ContainerId) -> bool {
@@ -428,7 +431,8 @@ impl Dispatcher {
         let own = self.reason.clone().map(|reason| Waiting { reason, estimated_wait_seconds: None });
         status.application.waiting = own.or(status.application.waiting).filter(|_| !self.book.has_ended());
         status.cluster.allocations = self.holdings.len() as u64;
-        status.cluster.warning = self.setbacks.iter().next().map(|(host, setback)| format!("{host}: {}", setback.why));
+        let setback = self.setbacks.iter().next().filter(|_| !self.book.has_ended());
+        status.cluster.warning = setback.map(|(host, setback)| format!("{host}: {}", setback.why));
         status
     }
 }

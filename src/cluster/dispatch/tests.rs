@@ -363,3 +363,16 @@ fn a_node_is_not_fed_until_it_forgets_a_result_that_is_still_being_read() {
     world.finish(id, slow);
     assert_eq!(world.running().len(), 2);
 }
+
+#[test]
+fn a_follower_is_held_for_as_long_as_the_task_before_it() {
+    let mut world = World::new(&["array = '1-1000'".into()], vec![host("a", 1, 4, false)], false);
+    world.beat();
+    let (id, task) = world.running()[0];
+    let followers = world.master.followers(id, task, 3);
+    assert_eq!(followers.clone().filter(|follower| world.master.holds(id, *follower)).count(), 3);
+    assert!(!world.master.holds(id, followers.end));
+    world.master.completed(id, Outcome::without_status(Reason::Lost, "its node was lost"), false, world.now);
+    (0..20).for_each(|_| world.beat());
+    assert!(!world.master.holds(id, followers.start));
+}
