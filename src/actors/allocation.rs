@@ -86,6 +86,12 @@ impl Handler<commands::Addressed> for AllocationActor {
         commands::Addressed(id, command): commands::Addressed,
         context: &mut Context<Self>,
     ) -> Self::Result {
+        // An end is safe whatever the keeper has done meanwhile, and must work on one that hangs.
+        if let Err(refusal) = self.launcher.leave_relay(id)
+            && !matches!(command, Command::End(_))
+        {
+            return commands::ready(Err(refusal));
+        }
         if let Command::Renew(_) = command {
             self.lease.cancel(context);
         }

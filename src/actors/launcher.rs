@@ -53,12 +53,18 @@ impl Owner for Listener {
         let Some(launcher) = self.launcher() else { return };
         if let Some(id) = launcher.container_of(allocation, run) {
             container::wake(&launcher, &id);
-        } else if recovery::adopt(&launcher, allocation, run) {
+        } else if !launcher.keepers.is_relayed(allocation) && recovery::adopt(&launcher, allocation, run) {
             queue::tell(&launcher, queue::Rebuild);
         }
     }
 
+    fn strayed(&self) {
+        self.launcher().into_iter().for_each(|launcher| queue::tell(&launcher, queue::Reconsider));
+    }
+
     fn wants(&self, allocation: AllocationId, run: RunId) -> bool {
-        self.launcher().is_none_or(|launcher| launcher.container_of(allocation, run).is_some())
+        self.launcher().is_none_or(|launcher| {
+            launcher.keepers.is_relayed(allocation) || launcher.container_of(allocation, run).is_some()
+        })
     }
 }

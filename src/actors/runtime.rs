@@ -189,6 +189,7 @@ impl Runtime {
     pub async fn close(self, exit: Exit) {
         let launcher = &self.0;
         launcher.closing.set(true);
+        launcher.record_relays();
         let running = {
             let mut state = launcher.board.lock();
             state.set_marks(IdSet::default());

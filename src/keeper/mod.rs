@@ -14,11 +14,12 @@ mod process;
 mod protocol;
 mod survey;
 mod sweep;
+mod tickets;
 mod types;
 mod usage;
 mod zygote;
 
-pub use pool::Keepers;
+pub use pool::{Keepers, Leg};
 pub use survey::{isolation, leaks};
 pub use types::*;
 pub use usage::{SampleTarget, Sampler};

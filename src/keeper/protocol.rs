@@ -61,6 +61,10 @@ pub enum Order {
     /// For the launches that follow.
     Environment(Arc<Environment>),
     Start(Box<Request>),
+    /// Opens a relay. The descriptor of its tickets comes with it.
+    Relay,
+    /// A start that waits its turn in the relay. It is dropped if that has ended.
+    Follow(Box<Request>),
     /// With no grace named, the launch's.
     Stop {
         run: RunId,

@@ -9,10 +9,17 @@ use crate::model::{
 };
 pub use crate::platform::isolation::Limits;
 
+/// After a run shorter than this, the next is not reported as running until it has lasted as long.
+/// For a stream of tiny tasks that saves a write and a wake-up of the daemon each.
+pub(super) const BRIEF: Duration = Duration::from_millis(10);
+
 /// Whoever holds the records of runs. It is never called from inside a method of the pool.
 pub trait Owner {
     /// The run's status changed, or the run became known.
     fn changed(&self, allocation: AllocationId, run: RunId);
+
+    /// There are [strays](super::Keepers::take_strays).
+    fn strayed(&self);
 
     /// Answers a keeper's periodic check. A run that is not wanted is stopped as `leaked`.
     fn wants(&self, allocation: AllocationId, run: RunId) -> bool;
@@ -36,6 +43,12 @@ pub enum RunStatus {
 impl RunStatus {
     pub fn has_ended(&self) -> bool {
         matches!(self, Self::Ended { .. })
+    }
+
+    /// A relay goes on only after such a run.
+    pub fn succeeded_at_once(&self) -> bool {
+        matches!(self, Self::Ended { outcome, started: Some(started), ended }
+            if outcome.succeeded() && ended.moment.since(started.moment) < BRIEF)
     }
 }
 

@@ -14,6 +14,7 @@ mod logs;
 mod monitoring;
 mod recovery;
 mod redis;
+mod relays;
 mod replacing;
 mod requests;
 mod retention;

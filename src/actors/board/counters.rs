@@ -25,15 +25,25 @@ pub struct Counters {
     preemptions: By<1>,
     pub(super) launches: Counter,
     pub(super) restarts: Counter,
+    pub relayed: Counter,
     commits: Histogram,
     failed_commits: Counter,
 }
 
 impl Default for Counters {
     fn default() -> Self {
-        let (ends, preemptions, launches, restarts, failed_commits) = Default::default();
+        let (ends, preemptions, launches, restarts, relayed, failed_commits) = Default::default();
         let waits = By::new_with_constructor((|| Histogram::new(WAIT_SECONDS)) as fn() -> Histogram);
-        Self { waits, ends, preemptions, launches, restarts, commits: Histogram::new(COMMIT_SECONDS), failed_commits }
+        Self {
+            waits,
+            ends,
+            preemptions,
+            launches,
+            restarts,
+            relayed,
+            commits: Histogram::new(COMMIT_SECONDS),
+            failed_commits,
+        }
     }
 }
 
@@ -78,6 +88,7 @@ impl Counters {
         registry.register("preemptions", "Allocations that gave way to other work", self.preemptions.clone());
         registry.register("container_launches", "Times that a container was started", self.launches.clone());
         registry.register("container_restarts", "Times that a container was restarted", self.restarts.clone());
+        registry.register("tasks_relayed", "Tasks that a keeper was handed ahead of their grant", self.relayed.clone());
         registry.register("store_commit_seconds", "The time to write and sync a commit", self.commits.clone());
         registry.register("store_commit_failures", "Commits that could not be written", self.failed_commits.clone());
     }

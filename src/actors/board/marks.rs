@@ -37,10 +37,14 @@ impl State {
         self.change_meta(|meta| meta.marks = ids);
     }
 
+    pub fn is_marked(&self, id: AllocationId) -> bool {
+        // Any of these sets may be the one that the disk holds when the power goes.
+        self.marks.0.iter().all(|(_, ids)| ids.contains(id.0))
+    }
+
     pub fn grant(&mut self, id: AllocationId, devices: Devices) {
         self.single_out(id);
-        // Any of these sets may be the one that the disk holds when the power goes.
-        let marked = self.marks.0.iter().all(|(_, ids)| ids.contains(id.0));
+        let marked = self.is_marked(id);
         let Some(slot) = self.slots.get_mut(&id) else { return };
         let awaits_sync = !marked && (slot.stored || slot.entry.allocation.task.is_some());
         slot.awaits_sync = awaits_sync;

@@ -47,6 +47,7 @@ impl Queue {
             return;
         }
         let mut ids: IdSet = self.scheduler.upcoming(wanted as usize).into_iter().map(|(_, ids)| ids).collect();
+        self.launcher.keepers.relay_legs().into_iter().for_each(|leg| ids.insert(leg.allocation.alone()));
         if ids.is_empty() {
             return self.launcher.board.set_pace(Duration::ZERO);
         }
@@ -67,11 +68,14 @@ impl Queue {
             context.run_later(QUIET, Self::age_marks);
             return;
         }
+        self.end_relays(None);
         self.marking = Marking::default();
         self.launcher.board.set_pace(Duration::ZERO);
         let mut state = self.launcher.board.lock();
         if !state.meta().marks.is_empty() {
             state.set_marks(IdSet::default());
         }
+        drop(state);
+        self.decide(context);
     }
 }

@@ -2,6 +2,7 @@
 
 mod groups;
 mod marking;
+mod relays;
 mod reports;
 mod resize;
 mod rows;
@@ -45,6 +46,8 @@ pub struct Queue {
     timeouts: HashMap<AllocationId, Errand>,
     resizing: HashSet<AllocationId>,
     marking: marking::Marking,
+    /// The array whose tasks are being handed ahead.
+    relayed: Option<AllocationId>,
     drain: Chore<Moment>,
 }
 
@@ -59,6 +62,7 @@ pub fn start(launcher: &Rc<Launcher>) {
         timeouts: HashMap::new(),
         resizing: Default::default(),
         marking: Default::default(),
+        relayed: None,
         drain: Chore::default(),
     });
 }
@@ -105,7 +109,7 @@ handle!(Free => on_free);
 pub struct Changed(pub AllocationId);
 handle!(Changed => on_changed);
 
-/// The node's health, drain or shutdown has changed.
+/// The node's health, drain or shutdown has changed, or tasks have come back from a relay.
 #[derive(Clone)]
 pub struct Reconsider;
 handle!(Reconsider => reconsider);
@@ -114,6 +118,12 @@ impl Handler<Addressed> for Queue {
     type Result = Reply;
 
     fn handle(&mut self, Addressed(id, command): Addressed, context: &mut Context<Self>) -> Reply {
+        let left = self.launcher.leave_relay(id);
+        self.review_relays();
+        if let Err(refusal) = left {
+            self.decide(context);
+            return commands::ready(Err(refusal));
+        }
         let mut state = self.launcher.board.lock();
         if state.entry(id).is_some_and(|entry| entry.allocation.is_granted()) {
             return commands::ready(Err(Refusal::new(Code::Retry, format!("allocation {id} is between actors"))));
@@ -169,6 +179,7 @@ impl Queue {
         if self.launcher.closing.get() {
             return;
         }
+        self.review_relays();
         for decision in self.scheduler.decide(clock::moment()) {
             let launcher = &self.launcher;
             let mut state = launcher.board.lock();
@@ -209,6 +220,7 @@ impl Queue {
     /// If the allocation is over, takes it out of the ledger or the queue, and only then says so.
     fn free(&mut self, id: AllocationId) {
         let launcher = self.launcher.clone();
+        self.extend_relay(id);
         let mut state = launcher.board.lock();
         let Some((entry, verdict)) = state.entry(id).and_then(|entry| Some((entry, entry.verdict()?))) else {
             // Something was added to it while this message was on its way.
@@ -221,9 +233,11 @@ impl Queue {
             (entry.allocation.row(), entry.allocation.application, entry.allocation.granted.is_some());
         let attached = entry.containers.iter().filter(|record| record.spec.request.attach.is_some());
         let attached: Vec<_> = attached.map(|record| record.run).collect();
+        let heir = launcher.keepers.heir(id);
+        let now = heir.and_then(|(_, since)| since).unwrap_or_else(clock::now);
         if granted {
             let ran_to_end = matches!(&verdict, Verdict::Release(outcome) if outcome.succeeded());
-            self.scheduler.free(id, ran_to_end, clock::moment());
+            self.scheduler.free(id, ran_to_end, now.moment);
         } else if state.array(row).is_some() {
             self.scheduler.cancel(row, Some(id));
         } else {
@@ -241,12 +255,13 @@ impl Queue {
                 state.edit(id, |record| record.spec = spec);
             }
         }
-        state.apply(id, AllocationEvent::Freed(verdict));
+        state.edit(id, |record| record.apply(AllocationEvent::Freed(verdict), now));
         if let Some(entry) = state.entry(id).filter(|_| requeue) {
             self.scheduler.enqueue(row, rows::demand(entry), id.alone(), clock::moment());
         }
         drop(state);
         attached.into_iter().for_each(|run| launcher.keepers.settle(run));
+        heir.into_iter().for_each(|(leg, _)| self.grant_leg(leg, Some(now)));
         launcher.keepers.release(id);
         if !requeue {
             launcher.files.end(Ended::Allocation(id));

@@ -148,6 +148,7 @@ impl Pool {
                 table.withdraw(run);
             }
         }
+        table.relays.dissolve_if_spent(id);
         // Only after the loss of a journal, which the keeper has just put back.
         let strangers =
             runs.iter().any(|(_, run, status)| !table.runs.contains_key(run) && (unseen || !status.has_ended()));
@@ -181,6 +182,9 @@ impl Pool {
         let table = &mut *self.table.borrow_mut();
         match report {
             Report::Status { run, status } if table.keeper(id).runs.contains(&run) => {
+                if !status.succeeded_at_once() {
+                    table.call_off(id);
+                }
                 table.set_status(run, status);
                 table.stillbirths = 0;
                 self.rest_if_drained(table, id);
@@ -210,12 +214,15 @@ impl Pool {
 
     fn lose_link(self: &Rc<Self>, id: KeeperId, unborn: Option<String>) {
         let table = &mut *self.table.borrow_mut();
+        table.call_off(id);
+        self.chores.notify_one();
         let Table { keepers, runs, .. } = table;
         let Some(keeper) = keepers.get_mut(&id) else { return };
         let Some(identity) = keeper.identity else {
             return self.mourn(table, id, Death { unborn, ..Death::default() });
         };
         (keeper.link, keeper.outbox, keeper.env) = (Link::Dialling, Outbox::default(), None);
+        keeper.frozen = true;
         keeper.calls.clear();
         keeper.runs.iter().for_each(|run| _ = runs.entry(*run).and_modify(|run| run.doubtful = true));
         if keeper.usage == Use::Idle {

@@ -6,6 +6,7 @@
 mod lifecycle;
 mod links;
 mod recovery;
+mod relays;
 mod table;
 mod upkeep;
 
@@ -19,6 +20,7 @@ use std::{
 
 use tokio::sync::{Notify, oneshot};
 
+pub use self::relays::Leg;
 use self::table::{Run, Table, Urgency};
 use super::{
     KeeperError, Launch, Limits, Origin, Owner, RunStatus, SampleTarget, Start,
@@ -78,7 +80,7 @@ impl Keepers {
 
     /// Does nothing for a run that is known. An allocation that holds a keeper keeps its limits.
     pub fn start(&self, start: Start) {
-        let Start { allocation, run, mut launch, attachment, .. } = start;
+        let Start { allocation, run, .. } = start;
         let table = &mut *self.0.table.borrow_mut();
         if table.runs.contains_key(&run) {
             return;
@@ -90,26 +92,8 @@ impl Keepers {
                 return self.0.chores.notify_one();
             }
         };
-        let attached = attachment.is_some();
-        table.insert(run, Run { attached, ..Run::new(allocation, Some(id), RunStatus::Starting) });
-        self.0.prepare(table, id, &mut launch);
-        let attached_terminal = attachment.as_ref().is_some_and(|attachment| attachment.terminal);
-        if let Some(attachment) = attachment {
-            table.keeper(id).outbox.enclose(attachment.streams.into_iter().chain([attachment.connection]));
-        }
-        let request = Request {
-            epoch: self.0.epoch,
-            allocation,
-            run,
-            limits: start.limits,
-            leak_grace: start.leak_grace,
-            launch,
-            allocation_record: start.allocation_record,
-            container_record: start.container_record,
-            attached,
-            attached_terminal,
-        };
-        self.0.send(table, id, &Order::Start(Box::new(request)), Urgency::Now);
+        let request = self.0.request(table, id, start);
+        self.0.send(table, id, &Order::Start(request), Urgency::Now);
     }
 
     /// Sends TERM to the whole tree, and KILL after `grace`; with none, only KILL. The first cause
@@ -155,7 +139,9 @@ impl Keepers {
 
     pub fn freeze(&self, allocation: AllocationId, frozen: bool) {
         let table = &mut *self.0.table.borrow_mut();
-        if let Some(&id) = table.holders.get(&allocation) {
+        if let Some(&id) = table.holders.get(&allocation)
+            && (std::mem::replace(&mut table.keeper(id).frozen, frozen) || frozen)
+        {
             self.0.send(table, id, &Order::Freeze(frozen), Urgency::Now);
         }
     }
@@ -224,10 +210,12 @@ impl Keepers {
         self.0.plan_upkeep(table);
     }
 
-    /// Kills whatever is left in it. Its keeper can be used again as soon as that is gone.
+    /// Kills whatever is left in it. Its keeper passes to its heir, or can be used again as soon as that is gone.
     pub fn release(&self, allocation: AllocationId) {
         let table = &mut *self.0.table.borrow_mut();
-        if let Some(id) = table.holders.remove(&allocation) {
+        if !table.hand_on(allocation)
+            && let Some(id) = table.holders.remove(&allocation)
+        {
             self.0.vacate(table, id);
         }
     }
@@ -262,6 +250,30 @@ async fn answer(reply: Option<Reply>) -> Result<u64, Fault> {
 }
 
 impl Pool {
+    /// Enters a run in the table. The order that carries it must be the next that its keeper is sent.
+    fn request(self: &Rc<Self>, table: &mut Table, id: KeeperId, start: Start) -> Box<Request> {
+        let Start { allocation, run, mut launch, attachment, .. } = start;
+        let attached = attachment.is_some();
+        table.insert(run, Run { attached, ..Run::new(allocation, Some(id), RunStatus::Starting) });
+        self.prepare(table, id, &mut launch);
+        let attached_terminal = attachment.as_ref().is_some_and(|attachment| attachment.terminal);
+        if let Some(attachment) = attachment {
+            table.keeper(id).outbox.enclose(attachment.streams.into_iter().chain([attachment.connection]));
+        }
+        Box::new(Request {
+            epoch: self.epoch,
+            allocation,
+            run,
+            limits: start.limits,
+            leak_grace: start.leak_grace,
+            launch,
+            allocation_record: start.allocation_record,
+            container_record: start.container_record,
+            attached,
+            attached_terminal,
+        })
+    }
+
     /// Leaves out of a launch what its keeper already has, and sends the environment if that is new.
     fn prepare(self: &Rc<Self>, table: &mut Table, id: KeeperId, launch: &mut Launch) {
         let keeper = table.keeper(id);
@@ -286,6 +298,9 @@ impl Pool {
         let changes = std::mem::take(&mut self.table.borrow_mut().changes);
         if self.serving.get() {
             changes.into_iter().for_each(|(allocation, run)| self.owner.changed(allocation, run));
+            if self.table.borrow().relays.has_strays() {
+                self.owner.strayed();
+            }
         }
     }
 }

@@ -160,6 +160,7 @@ impl Pool {
         if let Some(cgroups) = table.keepers[&id].site.cgroups().filter(|_| table.keepers[&id].site != self.site) {
             cgroups.remove_root();
         }
+        table.relays.abandon(id);
         table.buried.insert(id);
         self.plan_upkeep(table);
     }

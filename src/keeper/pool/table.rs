@@ -14,6 +14,7 @@ use std::{
 
 use tokio::{sync::oneshot, task::AbortHandle};
 
+use super::relays::Relays;
 use crate::{
     keeper::{
         Origin, RunStatus, Zygote,
@@ -33,6 +34,7 @@ pub struct Table {
     pub keepers: HashMap<KeeperId, Keeper>,
     pub runs: BTreeMap<RunId, Run>,
     pub holders: BTreeMap<AllocationId, KeeperId>,
+    pub relays: Relays,
     /// With the time since when. The last was used most recently.
     pub idle: Vec<(KeeperId, Instant)>,
     /// Those with orders that may wait for another to ride on.
@@ -71,6 +73,8 @@ pub struct Keeper {
     pub congested: bool,
     /// The last one sent.
     pub env: Option<Arc<Environment>>,
+    /// It may have been told to freeze.
+    pub frozen: bool,
     pub calls: HashMap<Call, oneshot::Sender<Result<u64, Fault>>>,
     pub runs: BTreeSet<RunId>,
     /// How many of them have not ended.
@@ -153,6 +157,7 @@ impl Keeper {
             outbox: Outbox::default(),
             congested: false,
             env: None,
+            frozen: adopted,
             calls: HashMap::new(),
             runs: BTreeSet::new(),
             live: 0,
@@ -180,6 +185,7 @@ impl Table {
             keepers: HashMap::new(),
             runs: BTreeMap::new(),
             holders: BTreeMap::new(),
+            relays: Relays::default(),
             idle: Vec::new(),
             unflushed: BTreeSet::new(),
             dead: Vec::new(),
@@ -239,7 +245,9 @@ impl Table {
 
     /// It never started.
     pub fn withdraw(&mut self, id: RunId) {
-        self.changes.extend(self.runs.get(&id).map(|run| (run.allocation, id)));
+        let Some(allocation) = self.runs.get(&id).map(|run| run.allocation) else { return };
+        self.changes.push((allocation, id));
+        self.relays.withdraw(allocation);
         self.remove(id);
     }
 
@@ -273,6 +281,7 @@ impl Table {
 
     /// Takes it out of use, and fails the calls that wait on it.
     pub fn retire(&mut self, id: KeeperId, link: Link) {
+        self.call_off(id);
         let keeper = self.keeper(id);
         (keeper.link, keeper.outbox) = (link, Outbox::default());
         keeper.calls.clear();

@@ -8,6 +8,7 @@ mod link;
 mod orders;
 mod probe;
 mod program;
+mod relay;
 mod run;
 mod streams;
 
@@ -33,6 +34,7 @@ use self::{
     link::{Link, Verdict},
     probe::Probe,
     program::Programs,
+    relay::Relay,
     run::Run,
 };
 use super::{
@@ -57,6 +59,7 @@ struct Keeper<'a> {
     programs: Programs,
     tenant: Option<Tenant>,
     runs: Vec<Run>,
+    relay: Option<Relay>,
     probes: Vec<Probe>,
     /// Attached clients that are yet to hear how their runs ended.
     farewells: Vec<Farewell>,
@@ -133,6 +136,7 @@ impl<'a> Keeper<'a> {
             programs: Programs::new(),
             tenant: None,
             runs: Vec::new(),
+            relay: None,
             probes: Vec::new(),
             farewells: Vec::new(),
             told: BTreeMap::new(),
@@ -156,10 +160,14 @@ impl<'a> Keeper<'a> {
             let now = clock::moment();
             self.advance_probes(now);
             self.advance_runs(now);
+            self.follow();
             self.police(now);
             self.journal.flush();
             self.check_on_daemon(now);
-            self.link.flush();
+            let gathering = self.relay.as_mut().and_then(|relay| relay.gathers_until(now));
+            if gathering.is_none() {
+                self.link.flush();
+            }
             let linked = self.link.socket().is_some();
             self.farewells.retain(|farewell| !farewell.say_if(!linked || farewell.due <= now));
             if !linked && !self.is_needed() {
@@ -168,7 +176,7 @@ impl<'a> Keeper<'a> {
             if self.trim_at.take_if(|due| *due <= now).is_some() {
                 helper::trim_heap();
             }
-            self.wait(now).into_iter().for_each(|source| self.attend(source));
+            self.wait(now, gathering).into_iter().for_each(|source| self.attend(source));
         }
     }
 
@@ -185,7 +193,7 @@ impl<'a> Keeper<'a> {
     }
 
     /// Orders come last, since they add to and remove from what the other sources index.
-    fn wait(&self, now: Moment) -> Vec<Source> {
+    fn wait(&self, now: Moment, gathering: Option<Moment>) -> Vec<Source> {
         let (readable, writable) = (PollFlags::POLLIN, PollFlags::POLLOUT);
         let mut watched = vec![(Source::Signals, self.signals.as_fd(), readable)];
         for (index, run) in self.runs.iter().enumerate() {
@@ -196,13 +204,14 @@ impl<'a> Keeper<'a> {
         watched.extend(
             self.probes.iter().enumerate().map(|(index, probe)| (Source::Probe(index), probe.as_fd(), readable)),
         );
-        let link_events = if self.link.is_behind() { readable | writable } else { readable };
+        let link_events = if self.link.is_behind() && gathering.is_none() { readable | writable } else { readable };
         watched.extend(self.link.socket().map(|socket| (Source::Link, socket, link_events)));
 
         let timers =
             self.runs.iter().filter_map(Run::next_timer).chain(self.probes.iter().filter_map(Probe::next_timer));
         let timers = timers.chain(self.farewells.iter().map(|farewell| farewell.due));
-        let next = timers.chain(self.police_at).chain(self.trim_at).chain(self.link.next_timer()).min();
+        let next =
+            timers.chain(self.police_at).chain(self.trim_at).chain(self.link.next_timer()).chain(gathering).min();
         let timeout = next.map_or(PollTimeout::NONE, |next| {
             PollTimeout::try_from(next.since(now).as_micros().div_ceil(1_000)).unwrap_or(PollTimeout::MAX)
         });
@@ -272,6 +281,7 @@ impl<'a> Keeper<'a> {
     fn report(&mut self, allocation: AllocationId, run: RunId, status: RunStatus, identity: Option<Identity>) {
         self.journal.append(&Entry::Status { run, status: status.clone(), identity });
         self.link.send(&Report::Status { run, status: status.clone() });
+        self.relay.take_if(|relay| !relay.survives(&status));
         self.told.insert(run, (allocation, status));
     }
 }

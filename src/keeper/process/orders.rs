@@ -1,6 +1,6 @@
 //! Carrying out the daemon's orders.
 
-use super::{Keeper, run::Run};
+use super::{Keeper, relay::Relay, run::Run};
 use crate::{
     keeper::{
         Attachment, Limits,
@@ -25,6 +25,7 @@ impl Keeper<'_> {
         }
         if filled == Filled::Closed {
             self.link.disconnect();
+            self.relay = None;
             // The next daemon numbers its calls afresh.
             self.probes.iter_mut().for_each(|probe| probe.call = None);
             self.runs.iter_mut().for_each(|run| _ = run.streams.cancel_input());
@@ -44,7 +45,17 @@ impl Keeper<'_> {
                     connection,
                     terminal,
                 };
+                self.relay = None;
                 self.start(*request, descriptors.map(attach));
+            }
+            Order::Relay => match self.link.inbox.take_descriptors() {
+                Some([tickets]) => self.relay = Some(Relay::new(tickets.into())),
+                // The next greeting tells the daemon that none of it ran.
+                None => self.link.disconnect(),
+            },
+            Order::Follow(request) => {
+                self.relay.as_mut().map(|relay| relay.waiting.push_back(request)).unwrap_or_default();
+                self.follow();
             }
             Order::Stop { run, cause, grace } => {
                 find(&mut self.runs, run).into_iter().for_each(|run| run.stop(cell, cause.clone(), grace));
@@ -75,7 +86,10 @@ impl Keeper<'_> {
                 runs.iter().for_each(|run| _ = self.told.remove(run));
                 self.journal.append(&Entry::Dropped(runs));
             }
-            Order::Release => self.release(),
+            Order::Release => {
+                self.relay = None;
+                self.release();
+            }
             Order::Hold => self.link.watch.held = true,
         }
     }

@@ -15,7 +15,7 @@ use super::{
     streams::Streams,
 };
 use crate::{
-    keeper::{Launch, Limits, RunStatus, protocol::Fault},
+    keeper::{BRIEF, Launch, Limits, RunStatus, protocol::Fault},
     model::{AllocationId, Cause, Control, Moment, Now, Outcome, Reason, RunId, Size},
     platform::{
         clock, helper,
@@ -23,10 +23,6 @@ use crate::{
         process::{self, Identity},
     },
 };
-
-/// After a run shorter than this, the next is not reported as running until it has lasted as long.
-/// For a stream of tiny tasks that saves a write and a wake-up of the daemon each.
-const BRIEF: Duration = Duration::from_millis(10);
 
 pub struct Run {
     pub id: RunId,

@@ -22,6 +22,9 @@ struct World {
     waiting: BTreeMap<AllocationId, (AllocationId, Arc<Demand>)>,
     live: BTreeMap<AllocationId, Live>,
     victims: usize,
+    /// The task that the scheduler said would get the grant that has just ended.
+    heir: Option<AllocationId>,
+    heirs: usize,
 }
 
 /// One thing that is counted: how much a demand takes of it, and how much there is.
@@ -47,7 +50,16 @@ impl World {
             ..policy(0.0, 0)
         };
         let bench = Bench::new(policy.clone());
-        Self { random, policy, bench, waiting: BTreeMap::new(), live: BTreeMap::new(), victims: 0 }
+        Self {
+            random,
+            policy,
+            bench,
+            waiting: BTreeMap::new(),
+            live: BTreeMap::new(),
+            victims: 0,
+            heir: None,
+            heirs: 0,
+        }
     }
 
     fn measures(&self) -> Vec<Measure> {
@@ -131,6 +143,10 @@ impl World {
 
     fn end(&mut self, id: AllocationId) {
         let Live { row, demand, victim, .. } = self.live.remove(&id).unwrap();
+        let next = self.waiting.iter().find(|(_, waiting)| waiting.0 == row && waiting.1 == demand);
+        // Only short tasks are relayed, and they never last long enough to lend.
+        let lends = self.bench.scheduler.node.ledger.grants()[&id].lent != Default::default();
+        self.heir = next.filter(|_| !lends && self.bench.scheduler.is_uncontested(row)).map(|(id, _)| *id);
         self.bench.free(id);
         // A task that was resized no longer belongs with the rest of its array.
         let demand = self.waiting.values().find(|waiting| waiting.0 == row).map_or(demand, |waiting| waiting.1.clone());
@@ -174,6 +190,10 @@ impl World {
                     assert!(std::mem::take(&mut self.live.get_mut(&id).unwrap().held.paused_by_preemption));
                 }
             }
+        }
+        if let Some(heir) = self.heir.take() {
+            assert!(entered.contains(&heir), "{heir} was passed over");
+            self.heirs += 1;
         }
         self.victims += victims.len();
         let measures = self.measures();
@@ -271,14 +291,16 @@ impl World {
 #[test]
 fn every_decision_keeps_the_promises_of_the_design() {
     let seeds = std::env::var("WHARF_SEEDS").map_or(100, |count| count.parse().unwrap());
-    let mut victims = 0;
+    let (mut victims, mut heirs) = (0, 0);
     for seed in 0..seeds {
         let run = std::panic::catch_unwind(|| {
             let mut world = World::new(seed);
             world.run();
-            world.victims
+            (world.victims, world.heirs)
         });
-        victims += run.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        let checked = run.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        (victims, heirs) = (victims + checked.0, heirs + checked.1);
     }
     assert!(victims as u64 > seeds, "only {victims} victims were checked");
+    assert!(heirs as u64 > seeds / 4, "only {heirs} heirs were checked");
 }

@@ -32,6 +32,8 @@ impl Owner for Records {
         self.changed.borrow_mut().push(run);
     }
 
+    fn strayed(&self) {}
+
     fn wants(&self, _: AllocationId, run: RunId) -> bool {
         !self.unwanted.borrow().contains(&run)
     }

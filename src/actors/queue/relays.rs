@@ -1,0 +1,148 @@
+//! Arrays of very short tasks: a slot would stand idle while the daemon frees each and grants the next. So while
+//! nothing else could have that slot, its keeper is handed the next tasks ahead, as a relay.
+//!
+//! A task in a relay is out of the scheduler, and still queued on the board. It is granted when the one before it is
+//! freed, at the time that its keeper gives. So no record shows more granted than the node has.
+
+use std::sync::Arc;
+
+use super::{Queue, rows};
+use crate::{
+    actors::{allocation, board::State, launcher::Launcher},
+    keeper::{Leg, Start},
+    model::{
+        AllocationId, Class, Code, ContainerId, Devices, Now, Refusal, Restart, Step,
+        records::{AllocationEvent, AllocationPhase, ArrayPlan, ContainerEvent, Entry},
+    },
+    platform::clock,
+    scheduling::Held,
+};
+
+/// Whether its tasks need nothing from the daemon between their grant and their start, and end with their process.
+fn can_relay(plan: &ArrayPlan) -> bool {
+    let (spec, [container]) = (&plan.spec, &plan.containers[..]) else { return false };
+    let request = &container.spec.request;
+    let timed = [spec.time_limit, spec.queue_timeout, spec.lease, request.time_limit, request.lease];
+    (spec.class == Class::Guaranteed && !spec.reusable && request.restart != Restart::Always)
+        && (spec.files.is_empty() && request.files.is_empty() && container.spec.after.is_empty())
+        && (request.attach.is_none() && !request.stdin && timed.iter().all(Option::is_none))
+}
+
+fn launch(leg: Leg) -> [ContainerEvent; 2] {
+    [ContainerEvent::Prepared, ContainerEvent::Launch(leg.run)]
+}
+
+fn is_queued(entry: &Entry) -> bool {
+    entry.allocation.phase == AllocationPhase::Queued
+}
+
+/// Records the grant of a task that its keeper already has. Says whether it was still queued.
+fn record_grant(state: &mut State, leg: Leg, since: Option<Now>) -> bool {
+    let allocation = leg.allocation;
+    state.single_out(allocation);
+    let Some(entry) = state.entry(allocation).filter(|entry| is_queued(entry)) else { return false };
+    let container = ContainerId { allocation, name: entry.containers[0].name.clone() };
+    state.edit(allocation, |record| {
+        record.apply(AllocationEvent::Granted(Devices::new()), since.unwrap_or_else(clock::now))
+    });
+    launch(leg).into_iter().for_each(|event| state.apply_to_container(&container, event));
+    state.counters.relayed.inc();
+    true
+}
+
+impl Launcher {
+    /// Comes before any change to a task. While its keeper is ahead of the records, the change has to wait for them.
+    pub(in crate::actors) fn leave_relay(&self, id: AllocationId) -> Result<(), Refusal> {
+        let behind = || Refusal::new(Code::Retry, format!("news of task {id} is on its way from its keeper"));
+        if self.keepers.interrupt_relay(id) { Err(behind()) } else { Ok(()) }
+    }
+
+    /// For a daemon's last commit, which must miss no start.
+    pub(in crate::actors) fn record_relays(&self) {
+        self.keepers.call_off_relays();
+        let legs = self.keepers.relay_legs().into_iter().chain(self.keepers.take_strays());
+        let mut state = self.board.lock();
+        legs.filter(|leg| self.keepers.status(leg.run).is_some())
+            .for_each(|leg| _ = record_grant(&mut state, leg, None));
+    }
+}
+
+impl Queue {
+    /// Hands more tasks to the keeper of one that has just ended.
+    pub(super) fn extend_relay(&mut self, id: AllocationId) -> Option<()> {
+        let launcher = self.launcher.clone();
+        let state = launcher.board.lock();
+        let entry = state
+            .entry(id)
+            .filter(|entry| entry.allocation.task.is_some() && entry.verdict().is_some() && !launcher.closing.get())?;
+        let (row, container) = (entry.allocation.row(), entry.containers.first()?);
+        let (last, digest) = (Leg { allocation: id, run: container.run }, container.spec.env);
+        let room = Some(launcher.keepers.relay_room(last)).filter(|room| *room > 0)?;
+        let array = state.array(row).filter(|array| array.plan.is_plain(entry) && can_relay(&array.plan))?;
+        let is_ready = |id: &AllocationId| array.progress.waiting.contains(id.0) && state.is_marked(*id);
+        let heirs = self.scheduler.heirs(row, room).take_while(is_ready);
+        let tasks: Vec<Entry> = heirs.filter_map(|id| Some(state.peek(id)?.into_owned())).collect();
+        drop(state);
+        if tasks.is_empty() || self.relayed.is_some_and(|other| other != row) {
+            return None;
+        }
+        let (env, now) = (launcher.board.environment(digest).ok()??, clock::now());
+        let start = |mut task: Entry| {
+            let leg = Leg { allocation: task.allocation.id, run: launcher.board.take_run() };
+            task.allocation.apply(AllocationEvent::Granted(Devices::new()), now);
+            launch(leg).into_iter().for_each(|event| task.containers[0].apply(event, now));
+            launcher.start(&task, &task.containers[0], Arc::clone(&env), now.moment)
+        };
+        let starts: Vec<Start> = tasks.into_iter().map(start).collect();
+        let ids: Vec<AllocationId> = starts.iter().map(|start| start.allocation).collect();
+        launcher.keepers.extend_relay(last, starts).then_some(())?;
+        ids.into_iter().for_each(|id| self.scheduler.cancel(row, Some(id)));
+        self.relayed = Some(row);
+        launcher.faults.reach(Step::StartSent);
+        Some(())
+    }
+
+    pub(super) fn grant_leg(&mut self, leg: Leg, since: Option<Now>) {
+        let mut state = self.launcher.board.lock();
+        if !record_grant(&mut state, leg, since) {
+            return;
+        }
+        let entry = state.entry(leg.allocation).expect("it was just granted");
+        let held = Held { since: entry.allocation.granted.unwrap_or_default().moment, ..Held::default() };
+        self.scheduler.restore(leg.allocation, entry.allocation.row(), rows::demand(entry), held);
+        drop(state);
+        self.marking.granted();
+        allocation::ensure(&self.launcher, leg.allocation);
+    }
+
+    /// Comes before each decision. Other work never waits for a relay: what has not begun goes back in the queue.
+    pub(super) fn review_relays(&mut self) {
+        let launcher = self.launcher.clone();
+        if self.relayed.take_if(|row| !self.scheduler.is_uncontested(*row)).is_some() {
+            launcher.keepers.call_off_relays();
+        }
+        for leg in launcher.keepers.take_strays() {
+            if launcher.keepers.status(leg.run).is_some() {
+                self.grant_leg(leg, None);
+            } else if let Some(task) = launcher.board.lock().peek(leg.allocation).filter(|task| is_queued(task)) {
+                let ids = leg.allocation.alone();
+                self.scheduler.enqueue(task.allocation.row(), rows::demand(&task), ids, clock::moment());
+            }
+        }
+    }
+
+    /// Leaves no task of the row, or of any, queued that has begun. For a moment that may grant more than there is,
+    /// since the tasks before it are not yet known to have ended.
+    pub(super) fn end_relays(&mut self, row: Option<AllocationId>) {
+        let launcher = self.launcher.clone();
+        if self.relayed.take_if(|relayed| row.is_none_or(|row| row == *relayed)).is_some() || row.is_none() {
+            launcher.keepers.call_off_relays();
+        }
+        self.review_relays();
+        let ids = row.map_or(Some(0..u64::MAX), |row| Some(launcher.board.lock().array(row)?.plan.ids()));
+        let legs = ids.into_iter().flat_map(|ids| {
+            launcher.keepers.relay_legs().into_iter().filter(move |leg| ids.contains(&leg.allocation.0))
+        });
+        legs.for_each(|leg| self.grant_leg(leg, None));
+    }
+}
