@@ -48,7 +48,8 @@ impl View for Container {
 impl View for Application {
     fn has_reached(&self, until: Until) -> bool {
         match until {
-            Until::Active | Until::Ready => self.counts.queued == 0,
+            Until::Active => self.counts.queued == 0,
+            Until::Ready => self.ready,
             Until::Releasing => self.state != ApplicationState::Active,
             Until::Finished => matches!(self.state, ApplicationState::Idle | ApplicationState::Finished),
         }

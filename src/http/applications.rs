@@ -46,12 +46,8 @@ async fn reached(caller: &Caller, id: ApplicationId, until: Until) {
     }
 }
 
-/// `active` is when any member has been granted, and `ready` when all are ready or have ended.
 fn has_reached(caller: &Caller, record: &ApplicationRecord, until: Until) -> bool {
-    let (state, counts) = (caller.board.lock(), record.counts);
-    let mut members = state.entries_in(record.span.clone()).filter(|entry| entry.allocation.application == record.id);
-    (until == Until::Active && counts.queued < counts.total)
-        || (counts.queued == 0 && members.all(|entry| entry.is_ready() || entry.allocation.outcome().is_some()))
+    record.counts.queued == 0 && (until == Until::Active || caller.board.lock().is_ready(record))
 }
 
 async fn view_when(caller: &Caller, id: ApplicationId, query: &WaitQuery) -> Answer<Application> {

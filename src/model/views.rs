@@ -183,6 +183,8 @@ pub struct Application {
     pub tags: Vec<String>,
     pub constraints: Constraints,
     pub counts: Counts,
+    /// Each of its allocations is ready, or has ended.
+    pub ready: bool,
     /// Why its next allocation is queued.
     pub waiting: Option<Waiting>,
     /// Of the allocations that ended without success, the one with the lowest id.

@@ -1,6 +1,8 @@
 //! Job files, dependencies and `retry`.
 
-use wharfd::model::{Allocation, AllocationState, Application, ListQuery, Reason, Selection};
+use std::time::Duration;
+
+use wharfd::model::{Allocation, AllocationState, Application, ListQuery, Reason, Selection, Until};
 
 use crate::{
     services::{main_of, submit},
@@ -163,4 +165,21 @@ fn a_dry_run_checks_a_job_and_a_refused_job_runs_in_no_part() {
     let all = ListQuery { state: Selection::All, ..ListQuery::default() };
     assert!(daemon.client().applications(&all).unwrap().applications.is_empty());
     assert_eq!(order(&daemon), "");
+}
+
+#[test]
+fn an_application_is_ready_only_when_each_of_its_allocations_is() {
+    let daemon = Daemon::start();
+    let id = daemon.submit_script(&["--array", "1-2", "--ready-cmd", "test -e up$WHARF_INDEX"], "exec sleep 999");
+    daemon.wharf(["wait", "--until", "active", &id]).ok();
+    let mut waiter = daemon.spawn(["wait", "--until", "ready", &id]);
+    daemon.write("up1", "");
+    let query = ListQuery { application: id.parse().ok(), ..ListQuery::default() };
+    until("the first is ready", || daemon.client().allocations(&query).unwrap().allocations[0].containers[0].ready);
+    // Longer than the command's first look, which is answered whatever the state.
+    let seen: Application = daemon.client().application(&id).poll(Until::Ready, Duration::from_secs(2)).unwrap();
+    assert!(!seen.ready && waiter.is_running());
+    daemon.write("up2", "");
+    waiter.finish().ok();
+    assert!(daemon.client().application(&id).get().unwrap().ready);
 }

@@ -59,6 +59,13 @@ impl State {
             .rfind(|record| record.owner.uid == uid && record.name.as_ref() == Some(name) && !record.stopping)
     }
 
+    /// Whether each of its allocations is ready, or has ended.
+    pub fn is_ready(&self, record: &ApplicationRecord) -> bool {
+        let mut members =
+            self.entries_in(record.span.clone()).filter(|entry| entry.allocation.application == record.id);
+        record.counts.queued == 0 && members.all(|entry| entry.is_ready() || entry.allocation.outcome().is_some())
+    }
+
     pub fn put_application(&mut self, record: ApplicationRecord) {
         let id = record.id;
         self.receipts.extend(record.receipts.iter().map(|receipt| (receipt.key, id.0)));

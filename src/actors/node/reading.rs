@@ -87,7 +87,9 @@ impl Node {
                 members.find(|member| member.application == record.id && member.phase == AllocationPhase::Queued);
             arrays.map(|array| array.plan.first).chain(queued.map(|member| member.row())).min()
         });
+        let ready = record.counts.running > 0 && self.board.lock().is_ready(&record);
         let mut view = Application::from(record);
+        view.ready |= ready;
         self.explain(row.flatten().map(|row| (row, &mut view.waiting))).await?;
         Ok(view)
     }

@@ -124,6 +124,7 @@ impl From<ApplicationRecord> for Application {
             tags: record.tags,
             constraints: record.constraints,
             counts: record.counts,
+            ready: record.counts.queued + record.counts.running == 0,
             waiting: None,
             first_failure: record.first_failure,
             submitted_at: record.submitted,
@@ -178,13 +179,7 @@ pub struct ArrayPlan {
     pub submitted: Now,
     pub has_items: bool,
     /// Tasks whose results are stored together.
-    #[serde(default = "first_results_per_key")]
     pub results_per_key: u64,
-}
-
-/// That of plans which do not say.
-fn first_results_per_key() -> u64 {
-    256
 }
 
 /// A task is in exactly one place: waiting or dropped here, a live record, or a [`TaskResult`].
@@ -228,7 +223,7 @@ impl TaskResult {
 
 impl ArrayPlan {
     /// The store's cache keeps 256 pages of up to 16 keys however large they are, so this bounds the memory of a long array.
-    pub const RESULTS_PER_KEY: u64 = 64;
+    pub const RESULTS_PER_KEY: u64 = 16;
 
     pub fn ids(&self) -> Range<u64> {
         self.first.0..self.first.0 + self.indices.count()
