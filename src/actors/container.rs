@@ -38,6 +38,7 @@ enum Purpose {
     /// For the spec at this address, since a replacement has other files.
     Files(usize),
     Refit(Refit),
+    Keeper,
     Readiness,
     Liveness,
     TimeLimit,
@@ -190,6 +191,20 @@ impl ContainerActor {
             }
             ContainerPhase::Pending if !record.prepared => return self.prepare(&record, context),
             ContainerPhase::Pending if request.attach.is_some_and(|ticket| !self.launcher.attachments.has(ticket)) => {}
+            ContainerPhase::Pending
+                if !record.spec.is_process_less() && !self.launcher.keepers.has_room(self.id.allocation) =>
+            {
+                let keepers = self.launcher.keepers.clone();
+                self.chore.ensure(
+                    (record.attempts, Purpose::Keeper),
+                    context,
+                    || keepers.turn(),
+                    |(), this, context| {
+                        this.chore.cancel(context);
+                        this.advance(context);
+                    },
+                );
+            }
             ContainerPhase::Pending => {
                 return ControlFlow::Continue(ContainerEvent::Launch(self.launcher.board.take_run()));
             }

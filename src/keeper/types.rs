@@ -45,6 +45,14 @@ impl RunStatus {
         matches!(self, Self::Ended { .. })
     }
 
+    pub fn started(&self) -> Option<Now> {
+        match self {
+            Self::Starting => None,
+            Self::Running { started, .. } => Some(*started),
+            Self::Ended { started, .. } => *started,
+        }
+    }
+
     /// A relay goes on only after such a run.
     pub fn succeeded_at_once(&self) -> bool {
         matches!(self, Self::Ended { outcome, started: Some(started), ended }

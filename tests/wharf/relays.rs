@@ -20,7 +20,7 @@ struct Flow {
 impl Flow {
     fn start(daemon: &Daemon, at_once: &str, script: &str) -> Self {
         daemon.write("ledger", "");
-        let application = daemon.submit_script(&["--array", &format!("0-99999{at_once}")], script);
+        let application = daemon.submit_script(&["--array", &format!("0-999999{at_once}")], script);
         let query = ListQuery { application: application.parse().ok(), limit: Some(1), ..Default::default() };
         let task = daemon.client().allocations(&query).unwrap().allocations.remove(0);
         let first = task.id.to_string().parse::<u64>().unwrap() - task.index.unwrap();
@@ -79,7 +79,7 @@ fn each_task_has_its_own_result_and_output_and_a_long_one_holds_up_no_other() {
              exit $((WHARF_INDEX % 23 ? 0 : 3))"
         );
         let flow = Flow::start(&daemon, "", &script);
-        until("those after the long one have run", || (150..400).all(|index| runs(&daemon).contains_key(&index)));
+        until("those after the long one have run", || runs(&daemon).range(150..400).count() == 250);
         assert_eq!(flow.task(&daemon, 150).state, AllocationState::Active);
         daemon.write("go", "");
         let (tasks, runs) = (flow.settle(&daemon), runs(&daemon));

@@ -143,6 +143,8 @@ impl Queue {
     }
 
     fn on_free(&mut self, Free(id): Free, _: &mut Context<Self>) {
+        // Tasks that have come back go before any that are handed over now.
+        self.review_relays();
         self.free(id);
     }
 
@@ -234,7 +236,8 @@ impl Queue {
         let attached = entry.containers.iter().filter(|record| record.spec.request.attach.is_some());
         let attached: Vec<_> = attached.map(|record| record.run).collect();
         let heir = launcher.keepers.heir(id);
-        let now = heir.and_then(|(_, since)| since).unwrap_or_else(clock::now);
+        let since = entry.allocation.granted.unwrap_or_default();
+        let now = heir.and_then(|(_, at)| at).filter(|at| at.moment >= since.moment).unwrap_or_else(clock::now);
         if granted {
             let ran_to_end = matches!(&verdict, Verdict::Release(outcome) if outcome.succeeded());
             self.scheduler.free(id, ran_to_end, now.moment);

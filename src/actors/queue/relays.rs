@@ -2,7 +2,7 @@
 //! nothing else could have that slot, its keeper is handed the next tasks ahead, as a relay.
 //!
 //! A task in a relay is out of the scheduler, and still queued on the board. It is granted when the one before it is
-//! freed, at the time that its keeper gives. So no record shows more granted than the node has.
+//! freed, at the time that its keeper gives.
 
 use std::sync::Arc;
 
@@ -62,8 +62,9 @@ impl Launcher {
         self.keepers.call_off_relays();
         let legs = self.keepers.relay_legs().into_iter().chain(self.keepers.take_strays());
         let mut state = self.board.lock();
-        legs.filter(|leg| self.keepers.status(leg.run).is_some())
-            .for_each(|leg| _ = record_grant(&mut state, leg, None));
+        for (leg, status) in legs.filter_map(|leg| Some((leg, self.keepers.status(leg.run)?))) {
+            record_grant(&mut state, leg, status.started());
+        }
     }
 }
 
@@ -102,7 +103,9 @@ impl Queue {
         Some(())
     }
 
+    /// Without a time, it is granted out of turn, as of its start.
     pub(super) fn grant_leg(&mut self, leg: Leg, since: Option<Now>) {
+        let since = since.or_else(|| self.launcher.keepers.status(leg.run)?.started());
         let mut state = self.launcher.board.lock();
         if !record_grant(&mut state, leg, since) {
             return;
@@ -124,9 +127,17 @@ impl Queue {
         for leg in launcher.keepers.take_strays() {
             if launcher.keepers.status(leg.run).is_some() {
                 self.grant_leg(leg, None);
-            } else if let Some(task) = launcher.board.lock().peek(leg.allocation).filter(|task| is_queued(task)) {
-                let ids = leg.allocation.alone();
-                self.scheduler.enqueue(task.allocation.row(), rows::demand(&task), ids, clock::moment());
+                continue;
+            }
+            let state = launcher.board.lock();
+            match state.peek(leg.allocation) {
+                Some(task) if is_queued(&task) => {
+                    let ids = leg.allocation.alone();
+                    self.scheduler.enqueue(task.allocation.row(), rows::demand(&task), ids, clock::moment());
+                }
+                // Its turn had come, so it starts in the ordinary way.
+                Some(task) if task.allocation.is_granted() => allocation::ensure(&launcher, leg.allocation),
+                _ => {}
             }
         }
     }

@@ -78,6 +78,7 @@ impl Keepers {
             chores: Notify::new(),
             deaths: Notify::new(),
             progress: Notify::new(),
+            turnstile: Default::default(),
         });
         {
             let table = &mut *pool.table.borrow_mut();

@@ -131,6 +131,9 @@ impl Pool {
     fn welcome(self: &Rc<Self>, header: Header, runs: Vec<(AllocationId, RunId, RunStatus)>, socket: &Socket) {
         let table = &mut *self.table.borrow_mut();
         let (id, site) = (header.keeper, self.share(header.site));
+        if table.unborn.remove(&id) {
+            self.progress.notify_waiters();
+        }
         let keeper = table
             .keepers
             .entry(id)

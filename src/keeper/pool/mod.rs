@@ -18,7 +18,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Mutex, Notify, oneshot};
 
 pub use self::relays::Leg;
 use self::table::{Run, Table, Urgency};
@@ -52,8 +52,10 @@ struct Pool {
     chores: Notify,
     /// Wakes the task that sweeps up after dead keepers.
     deaths: Notify,
-    /// A keeper has dialled in, been sent all its orders, or been swept.
+    /// A keeper has said hello, been sent all its orders, or been swept.
     progress: Notify,
+    /// Held by the first of those that wait for a keeper.
+    turnstile: Mutex<()>,
 }
 
 impl Keepers {

@@ -148,7 +148,11 @@ impl Table {
         relay.finished += 1;
         let next = relay.legs.front().map(|leg| leg.allocation);
         self.relays.dissolve_if_spent(id);
-        let Some(next) = next.filter(|_| self.holders.remove(&allocation).is_some()) else { return false };
+        // One that was granted out of turn may have failed, and be running again elsewhere.
+        let passes =
+            |next: &AllocationId| self.holders.get(&allocation) == Some(&id) && !self.holders.contains_key(next);
+        let Some(next) = next.filter(passes) else { return false };
+        self.holders.remove(&allocation);
         self.holders.insert(next, id);
         self.keeper(id).usage = Use::Holding(next);
         true

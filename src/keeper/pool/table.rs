@@ -37,6 +37,8 @@ pub struct Table {
     pub relays: Relays,
     /// With the time since when. The last was used most recently.
     pub idle: Vec<(KeeperId, Instant)>,
+    /// Those that have been asked of the zygote, and have not said hello.
+    pub unborn: BTreeSet<KeeperId>,
     /// Those with orders that may wait for another to ride on.
     pub unflushed: BTreeSet<KeeperId>,
     pub dead: Vec<KeeperId>,
@@ -171,8 +173,11 @@ impl Keeper {
 
 /// An end that the pool itself declares.
 pub fn ended(reason: Reason, message: impl Into<String>, before: &RunStatus) -> RunStatus {
-    let started = if let RunStatus::Running { started, .. } = before { Some(*started) } else { None };
-    RunStatus::Ended { outcome: Outcome::without_status(reason, message), started, ended: clock::now() }
+    RunStatus::Ended {
+        outcome: Outcome::without_status(reason, message),
+        started: before.started(),
+        ended: clock::now(),
+    }
 }
 
 pub fn no_keeper(why: &str) -> RunStatus {
@@ -187,6 +192,7 @@ impl Table {
             holders: BTreeMap::new(),
             relays: Relays::default(),
             idle: Vec::new(),
+            unborn: BTreeSet::new(),
             unflushed: BTreeSet::new(),
             dead: Vec::new(),
             buried: BTreeSet::new(),
@@ -282,6 +288,7 @@ impl Table {
     /// Takes it out of use, and fails the calls that wait on it.
     pub fn retire(&mut self, id: KeeperId, link: Link) {
         self.call_off(id);
+        self.unborn.remove(&id);
         let keeper = self.keeper(id);
         (keeper.link, keeper.outbox) = (link, Outbox::default());
         keeper.calls.clear();

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    Pool,
+    Keepers, Pool,
     links::{register, shut},
     table::{Keeper, Link, Table, Urgency, Use},
 };
@@ -33,8 +33,40 @@ const UPKEEP_DELAY: Duration = Duration::from_millis(50);
 /// Idle keepers beyond the warm ones exit after this long.
 const IDLE_LIFE: Duration = Duration::from_secs(3);
 const WARM: usize = 2;
+/// In one upkeep. Each removes its cgroups, under a lock that launches need too.
+const MOST_DISMISSED: usize = 16;
+/// Keepers that set themselves up at once. The kernel makes cgroups under one lock, and thousands that waited for it
+/// would starve its holder, the daemon and all running work.
+const MOST_UNBORN: usize = 8;
 /// The wait for a zygote that has many keepers to fork.
 const ZYGOTE_RETRY: Duration = Duration::from_millis(2);
+
+impl Keepers {
+    /// Whether a start in this allocation should be made now. If not, wait for a [turn](Self::turn).
+    pub fn has_room(&self, allocation: AllocationId) -> bool {
+        let table = self.0.table.borrow();
+        table.holders.contains_key(&allocation) || table.has_room()
+    }
+
+    /// Returns when there is room, to callers in the order that they came.
+    pub async fn turn(self) {
+        let _first = self.0.turnstile.lock().await;
+        while !self.0.table.borrow().has_room() {
+            self.0.progress.notified().await;
+        }
+    }
+}
+
+impl Table {
+    fn has_room(&self) -> bool {
+        self.unborn.len() < MOST_UNBORN || self.warmest().is_some()
+    }
+
+    /// The place among the idle of the keeper to use next.
+    fn warmest(&self) -> Option<usize> {
+        self.idle.iter().rposition(|(id, _)| !self.keepers[id].adopted)
+    }
+}
 
 impl Pool {
     pub(super) fn keeper_for(self: &Rc<Self>, table: &mut Table, allocation: AllocationId) -> io::Result<KeeperId> {
@@ -44,7 +76,7 @@ impl Pool {
         if table.closing {
             return Err(io::Error::other("the daemon is shutting down"));
         }
-        let id = match table.idle.iter().rposition(|(id, _)| !table.keepers[id].adopted) {
+        let id = match table.warmest() {
             Some(index) => table.idle.remove(index).0,
             None => self.create(table)?,
         };
@@ -78,6 +110,7 @@ impl Pool {
             });
         }
         table.keepers.insert(id, Keeper::new(Link::Open(Rc::clone(&socket)), None, Arc::clone(&self.site), false));
+        table.unborn.insert(id);
         spawn_local(Rc::clone(self).serve(Some(id), socket));
         Ok(id)
     }
@@ -135,7 +168,11 @@ impl Pool {
             let spare = keeper.adopted || (index < surplus && since.elapsed() >= IDLE_LIFE);
             spare && keeper.runs.is_empty() && keeper.outbox.is_empty()
         });
-        for id in unwanted.map(|(_, &(id, _))| id).collect::<Vec<_>>() {
+        let unwanted: Vec<_> = unwanted.map(|(_, &(id, _))| id).take(MOST_DISMISSED).collect();
+        if unwanted.len() == MOST_DISMISSED {
+            self.plan_upkeep(table);
+        }
+        for id in unwanted {
             if let Link::Open(socket) = &table.keeper(id).link {
                 shut(socket, Shutdown::Write);
             }
@@ -144,8 +181,7 @@ impl Pool {
     }
 
     pub(super) fn keep_one_warm(self: &Rc<Self>, table: &mut Table) {
-        let has_one = table.idle.iter().any(|(id, _)| !table.keepers[id].adopted);
-        if !has_one && table.stillbirths == 0 && !table.closing {
+        if table.warmest().is_none() && table.stillbirths == 0 && !table.closing {
             // A failure here shows when a run needs a keeper.
             if let Ok(id) = self.create(table) {
                 table.keeper(id).usage = Use::Idle;

@@ -97,6 +97,8 @@ enum Source {
 pub(super) fn main(charter: &Charter, socket: UnixStream) {
     match Keeper::new(charter) {
         Ok(mut keeper) => {
+            // Ahead of the first order, which reports any failure.
+            _ = keeper.cell.renew(Limits::default());
             keeper.link.connect(socket);
             keeper.greet();
             keeper.serve();
@@ -154,8 +156,6 @@ impl<'a> Keeper<'a> {
     }
 
     fn serve(&mut self) {
-        // Ahead of the first order, which reports any failure.
-        _ = self.cell.renew(Limits::default());
         loop {
             let now = clock::moment();
             self.advance_probes(now);

@@ -47,7 +47,8 @@ enum Phase {
     Killing(Killing),
 }
 
-/// Repeats `SIGKILL`, less and less often: a process may be stuck in the kernel for good.
+/// Repeats `SIGKILL`, less and less often: a process may be stuck in the kernel for good, and where thousands are
+/// dying, the repeats must not take the time that they need for it.
 #[derive(Clone, Copy)]
 pub struct Killing {
     pub again_at: Moment,
@@ -62,7 +63,7 @@ impl Killing {
     pub fn advance(&mut self, cell: &mut dyn Cell, tree: Tree, now: Moment) {
         if self.again_at <= now {
             cell.kill(tree);
-            *self = Self { again_at: now + self.wait, wait: (self.wait * 2).min(Duration::from_secs(1)) };
+            *self = Self { again_at: now + self.wait, wait: (self.wait * 2).min(Duration::from_secs(30)) };
         }
     }
 }
