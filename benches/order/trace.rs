@@ -34,7 +34,7 @@ trap '"$0" shutdown --stop-all; wait' EXIT
 until [ -S "$WHARF_STATE_DIR/wharf.sock" ]; do kill -0 $!; sleep 0.1; done
 "$0" run --mem 256M -- true
 sleep 3
-"$0" submit --wait --mem 256M --array 1-200 -- true
+"$0" submit --wait --mem 256M --array 1-1000 -- true
 held=$("$0" alloc --mem 256M)
 "$0" exec "$held" -- true
 "$0" wait "$("$0" exec "$held" -d -- true)"

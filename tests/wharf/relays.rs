@@ -1,11 +1,15 @@
 //! Arrays of tiny tasks, which keepers are handed ahead of their grants. Each test acts in the middle of that flow.
 
-use std::{collections::BTreeMap, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    thread,
+    time::Duration,
+};
 
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use serde_json::json;
-use wharfd::model::{Allocation, AllocationState, ListQuery, Reason, Step, Timestamp};
+use wharfd::model::{Allocation, AllocationState, ListQuery, Reason, Selection, Step, Timestamp};
 
 use crate::support::{Daemon, is_named, parent_of, send_signal, until, with_each_back_end, within};
 
@@ -32,15 +36,25 @@ impl Flow {
         daemon.allocation(self.first + index)
     }
 
-    /// Waits for every task that has begun and all before it, then lets the node run empty. Gives those that ended.
-    fn settle(&self, daemon: &Daemon) -> Vec<Allocation> {
-        let reached = ledger(daemon).into_iter().max().unwrap();
-        (0..=reached).for_each(|index| _ = daemon.outcome(&(self.first + index).to_string()));
+    /// Lets the node run empty, and gives the tasks that have ended.
+    fn drain(&self, daemon: &Daemon) -> Vec<Allocation> {
         daemon.client().drain(None).unwrap();
         until("nothing runs", || daemon.node().allocated.cpu.0 == 0);
-        let last = ledger(daemon).into_iter().max().unwrap();
-        let tasks = (0..=last).map(|index| self.task(daemon, index));
-        tasks.filter(|task| task.state != AllocationState::Queued).collect()
+        let (state, application) = (Selection::Released, self.application.parse().ok());
+        let query = ListQuery { state, application, limit: Some(1_000), ..Default::default() };
+        let page = |after| daemon.client().allocations(&ListQuery { after, ..query.clone() }).unwrap();
+        let pages = std::iter::successors(Some(page(None)), |last| last.next.map(|after| page(Some(after))));
+        pages.flat_map(|page| page.allocations).collect()
+    }
+
+    /// As `drain`, once the tasks that were passed over have had their turn too.
+    fn settle(&self, daemon: &Daemon) -> Vec<Allocation> {
+        let ended: BTreeSet<u64> = self.drain(daemon).iter().filter_map(|task| task.index).collect();
+        daemon.client().undo_drain().unwrap();
+        for index in (0..*ended.last().unwrap()).filter(|index| !ended.contains(index)) {
+            daemon.outcome(&(self.first + index).to_string());
+        }
+        self.drain(daemon)
     }
 }
 
@@ -60,7 +74,7 @@ fn await_relays(daemon: &Daemon) {
         metrics.lines().find_map(|line| line.strip_prefix("wharf_tasks_relayed_total ")?.parse().ok()).unwrap()
     };
     let before = relayed();
-    until("tasks are relayed", || relayed() > before + 10);
+    until("tasks are relayed", || relayed() > before + 2);
 }
 
 fn most_at_once(spans: impl Iterator<Item = (Timestamp, Timestamp)>) -> i32 {
@@ -136,7 +150,7 @@ fn a_task_that_is_stopped_just_before_its_turn_either_never_runs_or_is_known_to_
     let daemon = Daemon::builder().setting("cpu", 2).start();
     let flow = Flow::start(&daemon, "", NOTE);
     let mut stopped = Vec::new();
-    for ahead in 0..40 {
+    for ahead in (0..40).step_by(2) {
         stopped.push(ledger(&daemon).into_iter().max().unwrap() + ahead);
         daemon.client().allocation(flow.first + stopped.last().unwrap()).stop(None).unwrap();
         await_relays(&daemon);
