@@ -91,6 +91,7 @@ impl Manager {
         launch: LaunchContext,
     ) -> Result<(), Exception> {
         let (id, wishes) = (grant.id, self.admit(caller, &grant, &launch)?);
+        let reusable = wishes.token.is_some();
         let mut made = self.run(&grant, launch, wishes).await;
         if let Err(refusal) = made {
             let note = Note { grant, places: None, refusal: Some(refusal) };
@@ -99,6 +100,10 @@ impl Manager {
         }
         let tracked = made.map(|(allocation, note)| self.track(allocation, note));
         self.roster.lock().starting.remove(&id);
+        // The next master inherits only what the ResourceManager knows to be running, and tasks begin here at once.
+        if reusable {
+            self.news.notify_one();
+        }
         tracked.map_err(|end| Exception::yarn(end.diagnostics))
     }
 

@@ -26,7 +26,7 @@ use crate::yarn::proto::*;
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
-/// A container's end is told at once, but a stream of ends no more often than this.
+/// A container's end, or a reusable one's start, is told at once, but a stream of them no more often than this.
 const LEAST_INTERVAL: Duration = Duration::from_millis(20);
 /// The time of the last answer is stored this many times in each expiry.
 const NOTES_PER_EXPIRY: i64 = 10;
