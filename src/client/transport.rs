@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, ErrorKind, Read},
+    net::{SocketAddr, TcpStream},
     os::{fd::AsFd, unix::net::UnixStream},
     path::{Path, PathBuf},
     time::Duration,
@@ -12,6 +13,7 @@ use nix::{
     errno::Errno,
     poll::{PollFd, PollFlags, PollTimeout, poll},
 };
+use socket2::TcpKeepalive;
 use ureq::{
     Agent,
     config::{Config, ConfigBuilder},
@@ -19,8 +21,8 @@ use ureq::{
     tls::{PemItem, RootCerts, TlsConfig, parse_pem},
     typestate::AgentScope,
     unversioned::{
-        resolver::{ResolvedSocketAddrs, Resolver},
-        transport::{Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, Transport},
+        resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver},
+        transport::{Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, RustlsConnector, Transport},
     },
 };
 
@@ -28,6 +30,9 @@ use super::Error;
 use crate::platform::descriptors;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A followed log may rightly be silent for ever, so only probes can tell that its connection has broken.
+const PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10)).with_retries(3);
 /// Less than the daemon keeps an idle connection, so that a request never meets its close.
 const IDLE_AGE: Duration = Duration::from_secs(2);
 /// The buffers are zeroed, so a short-lived client pays a page fault for each 4 KiB.
@@ -52,7 +57,8 @@ pub fn tcp(ca_file: Option<&Path>) -> Result<Agent, Error> {
         None => RootCerts::PlatformVerifier,
     };
     let tls = TlsConfig::builder().root_certs(roots).build();
-    Ok(config().tls_config(tls).timeout_connect(Some(CONNECT_TIMEOUT)).build().into())
+    let config = config().tls_config(tls).timeout_connect(Some(CONNECT_TIMEOUT)).build();
+    Ok(Agent::with_parts(config, ProbingConnector.chain(RustlsConnector::default()), DefaultResolver::default()))
 }
 
 fn certificates(path: &Path) -> io::Result<RootCerts> {
@@ -84,26 +90,47 @@ impl Connector for SocketConnector {
     type Out = Socket;
 
     fn connect(&self, _: &ConnectionDetails, _: Option<()>) -> Result<Option<Socket>, ureq::Error> {
-        let stream = UnixStream::connect(&self.0)?;
-        stream.set_nonblocking(true)?;
-        Ok(Some(Socket {
-            stream,
-            unsent: Vec::new(),
-            buffers: LazyBuffers::new(SOCKET_BUFFER_BYTES, SOCKET_BUFFER_BYTES),
-        }))
+        Ok(Some(Socket::new(UnixStream::connect(&self.0)?.into())?))
     }
+}
+
+/// The library's own TCP connector can't turn probes on.
+#[derive(Debug)]
+struct ProbingConnector;
+
+impl Connector for ProbingConnector {
+    type Out = Socket;
+
+    fn connect(&self, details: &ConnectionDetails, _: Option<()>) -> Result<Option<Socket>, ureq::Error> {
+        match connect(&details.addrs) {
+            Ok(stream) => Ok(Some(Socket::new(stream)?)),
+            Err(error) if error.kind() == ErrorKind::TimedOut => Err(ureq::Error::Timeout(ureq::Timeout::Connect)),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// To the first address that answers.
+fn connect(addresses: &[SocketAddr]) -> io::Result<socket2::Socket> {
+    let reach = |address| TcpStream::connect_timeout(address, CONNECT_TIMEOUT / addresses.len() as u32);
+    let none = Err(ErrorKind::HostUnreachable.into());
+    let stream =
+        socket2::Socket::from(addresses.iter().fold(none, |found, address| found.or_else(|_| reach(address)))?);
+    stream.set_tcp_nodelay(true)?;
+    stream.set_tcp_keepalive(&PROBES)?;
+    Ok(stream)
 }
 
 #[derive(Debug)]
 struct Socket {
-    stream: UnixStream,
+    stream: socket2::Socket,
     buffers: LazyBuffers,
     /// A head and a small body leave together, so that the daemon wakes once for them.
     unsent: Vec<u8>,
 }
 
 /// Waits until the stream is ready for `flags`, or has failed.
-fn ready(stream: &UnixStream, flags: PollFlags, timeout: NextTimeout) -> Result<(), ureq::Error> {
+fn ready(stream: &socket2::Socket, flags: PollFlags, timeout: NextTimeout) -> Result<(), ureq::Error> {
     let limit = timeout.not_zero().map(|limit| PollTimeout::try_from(*limit).unwrap_or(PollTimeout::MAX));
     loop {
         match poll(&mut [PollFd::new(stream.as_fd(), flags)], limit.unwrap_or(PollTimeout::NONE)) {
@@ -116,6 +143,11 @@ fn ready(stream: &UnixStream, flags: PollFlags, timeout: NextTimeout) -> Result<
 }
 
 impl Socket {
+    fn new(stream: socket2::Socket) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, unsent: Vec::new(), buffers: LazyBuffers::new(SOCKET_BUFFER_BYTES, SOCKET_BUFFER_BYTES) })
+    }
+
     fn flush(&mut self, timeout: NextTimeout) -> Result<(), ureq::Error> {
         let mut rest = &self.unsent[..];
         while !rest.is_empty() {
@@ -154,5 +186,20 @@ impl Transport for Socket {
 
     fn is_open(&mut self) -> bool {
         self.stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn an_address_that_refuses_is_passed_over_and_the_connection_is_probed() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (open, closed) = (listener.local_addr().unwrap(), "127.0.0.1:0".parse().unwrap());
+        assert_eq!(connect(&[closed]).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+        assert!(connect(&[closed, open]).unwrap().keepalive().unwrap());
     }
 }
