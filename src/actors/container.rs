@@ -18,7 +18,8 @@ use crate::{
     model::{
         Cause, ContainerId, Moment, Outcome, Reason, Step,
         records::{
-            ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Leftovers, Refit, Stop, Then, with_files,
+            AllocationPhase, ContainerEvent, ContainerPhase, ContainerRecord, Ending, Home, Leftovers, Refit, Stop,
+            Then, with_files,
         },
     },
     platform::clock,
@@ -351,13 +352,20 @@ impl ContainerActor {
     fn stop(&mut self, record: &ContainerRecord, stop: &Stop, context: &mut Context<Self>) {
         let (launcher, run, process_less) = (self.launcher.clone(), record.run, record.spec.is_process_less());
         let Stop { cause, kill_at, then } = stop.clone();
+        // Its master runs it elsewhere only if it finds that the whole allocation was ending.
+        let is_handed_back = launcher.board.lock().entry(self.id.allocation).is_some_and(|entry| {
+            let allocation = &entry.allocation;
+            allocation.outside.is_some()
+                && allocation.spec.reusable
+                && matches!(allocation.phase, AllocationPhase::Releasing(_))
+        });
         self.wait(record, Purpose::Stop(kill_at), context, || async move {
             if process_less {
                 sleep_until(kill_at).await;
                 return Some(ContainerEvent::Ended { outcome: cause.into(), at: clock::now() });
             }
             // Were the daemon to crash with the process stopped and this unsaved, nothing would start it again.
-            if then != Then::Finish {
+            if then != Then::Finish || is_handed_back {
                 _ = launcher.board.durable().await;
             }
             launcher.faults.reach(Step::StopRecorded);
