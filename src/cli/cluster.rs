@@ -27,7 +27,7 @@ pub struct Hadoop {
 
 impl Hadoop {
     pub fn cluster(&self) -> Result<Cluster> {
-        Ok(Cluster::find(&self.overrides)?)
+        Ok(Cluster::find(&self.overrides, output::note)?)
     }
 
     pub fn application(&self, id: ApplicationId) -> Result<Remote> {
@@ -53,7 +53,7 @@ pub fn announce(remote: Remote, and_wait: bool) -> Result<u8> {
     if and_wait {
         return wait::application(&remote);
     }
-    remote.obstacle()?.into_iter().for_each(|why| output::note(format!("{}: {why}", remote.id())));
+    remote.obstacle().into_iter().for_each(|why| output::note(format!("{}: {why}", remote.id())));
     Ok(0)
 }
 

@@ -4,12 +4,16 @@ use std::{
     collections::HashMap,
     io::{self, BufWriter, ErrorKind, Write},
     sync::Arc,
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use url::Url;
 
-use super::spec::{Brought, FORMAT};
+use super::{
+    patience::Patience,
+    spec::{Brought, FORMAT},
+};
 use crate::{
     files::hdfs::set_path,
     yarn::filesystem::{self, FileSystem, Listed},
@@ -25,6 +29,8 @@ pub const OUTPUT: &str = "output";
 pub const SUMMARY: &str = "summary.json";
 
 const WRITE_BYTES: usize = 256 << 10;
+/// Well within the ten minutes that a default ResourceManager gives a master to register.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(300);
 
 /// Names in it may hold slashes.
 #[derive(Clone)]
@@ -32,6 +38,7 @@ pub struct Directory {
     system: Arc<FileSystem>,
     url: Url,
     path: String,
+    patience: Patience,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +49,20 @@ struct Versioned {
 impl Directory {
     pub fn connect(url: &Url, user: &str, settings: &HashMap<String, String>) -> io::Result<Self> {
         let (system, path) = (FileSystem::connect(url, user, settings)?.into(), filesystem::path(url)?);
-        Ok(Self { system, url: url.clone(), path: path.trim_end_matches('/').into() })
+        Ok(Self { system, url: url.clone(), path: path.trim_end_matches('/').into(), patience: Patience::NONE })
+    }
+
+    /// Has `list` and `read` ride out safe mode, or a DataNode that is away.
+    pub fn patient(self, warn: fn(String)) -> Self {
+        Self { patience: Patience { most: Some(LONGEST_OUTAGE), warn }, ..self }
+    }
+
+    /// For a call that can be repeated. HDFS's passing refusals have no kind of their own.
+    pub fn persist<T>(&self, call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        use ErrorKind::*;
+        let may_pass =
+            |error: &io::Error| !matches!(error.kind(), NotFound | PermissionDenied | NotADirectory | IsADirectory);
+        self.patience.persist(&self.url, may_pass, call)
     }
 
     pub fn url(&self) -> &Url {
@@ -66,7 +86,7 @@ impl Directory {
     fn moved_to(&self, path: String) -> Self {
         let mut url = self.url.clone();
         set_path(&mut url, &path);
-        Self { system: self.system.clone(), url, path }
+        Self { system: self.system.clone(), url, path, patience: self.patience }
     }
 
     pub fn make(&self) -> io::Result<()> {
@@ -79,7 +99,7 @@ impl Directory {
 
     /// Empty if it does not exist.
     pub fn list(&self) -> io::Result<Vec<Listed>> {
-        Ok(unless_absent(self.system.list(&self.path))?.unwrap_or_default())
+        Ok(unless_absent(self.persist(|| self.system.list(&self.path)))?.unwrap_or_default())
     }
 
     pub fn remove(&self) -> io::Result<()> {
@@ -105,8 +125,10 @@ impl Directory {
     }
 
     pub fn read(&self, name: &str, offset: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        self.copy(name, offset, &mut bytes).map(|()| bytes)
+        self.persist(|| {
+            let mut bytes = Vec::new();
+            self.copy(name, offset, &mut bytes).map(|()| bytes)
+        })
     }
 
     pub fn copy(&self, name: &str, offset: u64, to: &mut dyn Write) -> io::Result<()> {

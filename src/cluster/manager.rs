@@ -6,7 +6,7 @@ use prost::Message;
 use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
-use super::{ClusterError, Host, Listing, Result, cannot, spec::Brought};
+use super::{ClusterError, Host, Listing, Result, cannot, patience::Patience, spec::Brought};
 use crate::{
     model::{Cpu, Resources, Size, Timestamp},
     yarn::{
@@ -41,16 +41,20 @@ impl Peer {
 
 pub struct Manager {
     pub conf: Conf,
+    /// As long as Hadoop's own clients wait.
+    pub patience: Patience,
     clients: Peer,
 }
 
 impl Manager {
     /// Connects at the first call.
-    pub fn new(conf: Conf) -> Result<Self> {
+    pub fn new(conf: Conf, warn: fn(String)) -> Result<Self> {
+        let most: i64 = conf.number("yarn.resourcemanager.connect.max-wait.ms")?;
+        let patience = Patience { most: most.try_into().ok().map(Duration::from_millis), warn };
         let runtime = Builder::new_multi_thread().worker_threads(1).thread_name("wharf-rpc").enable_all().build();
         let runtime = Arc::new(runtime.map_err(cannot("start a thread"))?);
         let client = rpc::Client::new(&conf, CLIENT_PROTOCOL, conf.resource_managers(Service::Clients)?, None);
-        Ok(Self { conf, clients: Peer { client: client.with_patience(PATIENCE), runtime } })
+        Ok(Self { conf, patience, clients: Peer { client: client.with_patience(PATIENCE), runtime } })
     }
 
     /// Another service of the same cluster.

@@ -16,6 +16,7 @@ mod items;
 mod manager;
 pub mod master;
 mod output;
+mod patience;
 mod placement;
 mod remote;
 mod settings;
@@ -59,6 +60,6 @@ fn cannot(action: impl Display) -> impl FnOnce(io::Error) -> ClusterError {
 impl ClusterError {
     /// Whether a restart or a failover of the ResourceManager would explain it.
     fn is_outage(&self) -> bool {
-        matches!(self, Self::Manager(RpcError::Unreachable { .. }))
+        matches!(self, Self::Manager(error) if error.is_outage())
     }
 }

@@ -61,8 +61,9 @@ pub struct Remote {
 }
 
 impl Remote {
-    pub(super) fn new(manager: Arc<Manager>, directory: Directory, spec: Spec) -> Self {
-        let spec = Arc::new(spec);
+    /// The file system has just answered, so it is waited for from now on.
+    fn new(manager: Arc<Manager>, directory: Directory, spec: Spec) -> Self {
+        let (spec, directory) = (Arc::new(spec), directory.patient(manager.patience.warn));
         let replayed = (tape::Reader::new(directory.join(RESULTS)), Book::new(spec.clone()));
         Self {
             manager,
@@ -72,6 +73,11 @@ impl Remote {
             outage: Cell::default(),
             master: RefCell::default(),
         }
+    }
+
+    /// One that the ResourceManager has just accepted.
+    pub(super) fn submitted(manager: Arc<Manager>, directory: Directory, spec: Spec) -> Self {
+        Self { outage: Some(None).into(), ..Self::new(manager, directory, spec) }
     }
 
     pub(super) fn open(manager: Arc<Manager>, directory: Directory, id: ApplicationId) -> Result<Self> {
@@ -107,13 +113,13 @@ impl Remote {
                 Ok(report) => return self.ended(report.as_ref()),
                 Err(error) => match self.summary()? {
                     Some(status) => return Ok(status),
-                    None if error.is_outage() && self.may_return()? => Err(error),
+                    None if error.is_outage() && self.may_return() => Err(error),
                     None => return Err(error),
                 },
             };
             if left.is_zero() {
                 let reason = match &live {
-                    Ok(report) => self.held_back(report).ok().flatten().unwrap_or_else(|| delay(report)),
+                    Ok(report) => self.held_back(report).unwrap_or_else(|| delay(report)),
                     Err(error) => error.to_string(),
                 };
                 let mut status = self.recorded()?.status().unfinished();
@@ -125,16 +131,16 @@ impl Remote {
     }
 
     /// Why its master won't start soon, if that is known.
-    pub fn obstacle(&self) -> Result<Option<String>> {
-        self.report()?.map_or(Ok(None), |report| self.held_back(&report))
+    pub fn obstacle(&self) -> Option<String> {
+        self.held_back(&self.report().ok()??)
     }
 
-    fn held_back(&self, report: &ApplicationReport) -> Result<Option<String>> {
+    fn held_back(&self, report: &ApplicationReport) -> Option<String> {
         let unplaced = report.phase() == ApplicationPhase::Accepted;
-        if unplaced && self.spec.has_long_lived() && !self.manager.hosts()?.iter().any(|host| host.takes(true)) {
-            return Ok(Some(NO_STABLE_NODE.into()));
+        if unplaced && self.spec.has_long_lived() && !self.manager.hosts().ok()?.iter().any(|host| host.takes(true)) {
+            return Some(NO_STABLE_NODE.into());
         }
-        Ok(report.awaits_a_turn().then(|| delay(report)))
+        report.awaits_a_turn().then(|| delay(report))
     }
 
     fn report(&self) -> Result<Option<ApplicationReport>> {
@@ -142,11 +148,9 @@ impl Remote {
     }
 
     /// A ResourceManager that has answered is waited for as long as Hadoop's own clients wait.
-    fn may_return(&self) -> Result<bool> {
-        let most = self.manager.conf.number::<i64>("yarn.resourcemanager.connect.max-wait.ms")?;
+    fn may_return(&self) -> bool {
         self.outage.update(|outage| outage.map(|since| since.or(Some(Instant::now()))));
-        let away = self.outage.get().flatten().map(|since| since.elapsed());
-        Ok(away.is_some_and(|away| most < 0 || away.as_millis() < most as u128))
+        self.outage.get().flatten().is_some_and(|since| self.manager.patience.lasts(since.elapsed()))
     }
 
     fn master(&self, report: &ApplicationReport) -> Option<Client> {
@@ -189,14 +193,23 @@ impl Remote {
 
     /// Returns once the stop is on record. An application that has ended is left as it is.
     pub fn stop(&self, grace: Option<Span>) -> Result {
-        let (began, order) = (Instant::now(), &StopOrder { by: self.spec.owner.clone(), grace });
+        let order = StopOrder { by: self.spec.owner.clone(), grace };
+        let may_pass = |error: &ClusterError| error.is_outage() && self.may_return();
+        self.manager.patience.persist(format!("word of whether {} has stopped", self.id()), may_pass, || {
+            self.deliver(&order).or_else(|error| self.summary()?.map(drop).ok_or(error))
+        })
+    }
+
+    /// Each try gives the master its whole time, since it has to register again after an outage.
+    fn deliver(&self, order: &StopOrder) -> Result {
+        let began = Instant::now();
         while let Some(report) = self.report()?.filter(|report| !report.has_ended()) {
             let send = |master: Client| master.call(Method::POST, "/stop").json(order).fetch::<()>().is_ok();
             if self.master(&report).is_some_and(send) {
                 break;
             }
             // With no results, no master has started anything that deserves its grace.
-            let untouched = !self.directory.has(RESULTS).map_err(self.unreadable())?;
+            let untouched = self.directory.has(RESULTS).is_ok_and(|has| !has);
             if untouched || began.elapsed() >= STOP_PATIENCE {
                 self.manager.kill(self.id(), &format!("stopped by {}", order.by))?;
             }
@@ -272,7 +285,8 @@ impl Remote {
                 end - 1
             )));
         }
-        let over = self.report()?.map_or(Some(None), |report| report.has_ended().then_some(Some(report)));
+        // Asked first, so that results which come meanwhile are not missed, but needed only for a task with none.
+        let report = self.report();
         let carried = self.spec.retried.as_ref().is_some_and(|(_, tasks)| tasks.contains(task));
         let (mut attempts, mut outcome) = (Vec::<Attempt>::new(), carried.then(|| Outcome::exited(0)));
         self.each_entry(|entry| {
@@ -291,7 +305,10 @@ impl Remote {
                 _ => {}
             }
         })?;
-        let outcome = outcome.or_else(|| over.map(|report| cut_short(report.as_ref()).0));
+        if outcome.is_none() {
+            let report = report?;
+            outcome = report.as_ref().is_none_or(|report| report.has_ended()).then(|| cut_short(report.as_ref()).0);
+        }
         let member = &self.spec.members[self.spec.member_of(task).expect("`tasks` gave the number")];
         let item = |number| items::nth(Cursor::new(self.directory.read(ITEMS, 0)?), number);
         Ok(TaskView {

@@ -14,6 +14,8 @@ use crate::{
 };
 
 pub const STAGING_DIR: &str = "wharf.staging-dir";
+/// A grant may take a node's heartbeat, and an ask that is withdrawn sooner might never be met.
+const LEAST_GRANT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The rest of the client's files, which may hold keys to other systems, stays with the client.
 const TRAVELLING: [&str; 6] = ["fs.defaultFS", "fs.viewfs.", "dfs.", "ipc.", "hadoop.rpc.", "yarn.resourcemanager."];
 
@@ -24,6 +26,9 @@ pub struct Settings {
     pub retention: Duration,
     /// How long a node may be silent before its tasks are run elsewhere.
     pub node_timeout: Duration,
+    /// An ask for room that seemed free is planned afresh after this long.
+    #[serde(default)]
+    pub grant_timeout: Duration,
     /// The latest output that is kept.
     pub output_bytes: u64,
     /// The ResourceManager rounds grants up to a multiple of this.
@@ -38,6 +43,7 @@ impl Settings {
         Ok(Self {
             retention: span("wharf.retention", 7 * 24 * 3_600)?,
             node_timeout: span("wharf.node-timeout", 60)?,
+            grant_timeout: span("wharf.grant-timeout", 5)?.max(LEAST_GRANT_TIMEOUT),
             output_bytes: conf.optional("wharf.output-size")?.unwrap_or(Size::mib(1 << 10)).0,
             step_bytes: Size::mib(conf.number::<u32>("yarn.scheduler.minimum-allocation-mb")?.max(1).into()).0,
             hadoop: conf.resolved().into_iter().filter(|(key, _)| travels(key)).collect(),

@@ -49,11 +49,12 @@ enum Items {
 }
 
 impl Cluster {
-    pub fn find(overrides: &[Override]) -> Result<Self> {
+    /// `warn` is told why a call is kept waiting.
+    pub fn find(overrides: &[Override], warn: fn(String)) -> Result<Self> {
         let conf = Conf::load(overrides)?;
         check_wire_protection(&conf)?;
         let own = || users::current().map(|user| user.name).map_err(cannot("look up this account"));
-        Ok(Self { manager: Manager::new(conf)?.into(), user: env::var("HADOOP_USER_NAME").or_else(|_| own())? })
+        Ok(Self { manager: Manager::new(conf, warn)?.into(), user: env::var("HADOOP_USER_NAME").or_else(|_| own())? })
     }
 
     pub fn hosts(&self) -> Result<Vec<Host>> {
@@ -154,13 +155,13 @@ impl Cluster {
         if submitted.as_ref().is_err_and(|error| !error.is_outage()) {
             directory.remove().ok();
         }
-        submitted.map(|()| Remote::new(self.manager.clone(), directory, spec))
+        submitted.map(|()| Remote::submitted(self.manager.clone(), directory, spec))
     }
 
     /// Returns once the ResourceManager has stored the application, and its scheduler has accepted it.
     fn hand_over(&self, spec: &Spec, launch: LaunchContext, hosts: &[(String, String)]) -> Result {
         let size = Resources { memory_bytes: MASTER_MEMORY.0, ..Resources::default() };
-        self.manager.submit(Submission {
+        let submission = Submission {
             id: spec.id,
             name: spec.name.as_ref().map_or_else(|| "wharf".into(), ToString::to_string),
             queue: spec.queue.clone(),
@@ -170,9 +171,12 @@ impl Cluster {
             tags: spec.tags.clone(),
             failure_window_ms: FAILURE_WINDOW.as_millis() as i64,
             master: manager::asks(-1, &size, hosts, 1),
-        })?;
+        };
+        // The ResourceManager ignores a repeat. The warning has the id, since the application may be running by now.
+        let (patience, subject) = (self.manager.patience, format!("word of whether {} was accepted", spec.id));
+        patience.persist(&subject, ClusterError::is_outage, || self.manager.submit(submission.clone()))?;
         loop {
-            let why = match self.manager.report(spec.id)? {
+            let why = match patience.persist(&subject, ClusterError::is_outage, || self.manager.report(spec.id))? {
                 Some(report) if report.phase() < ApplicationPhase::Accepted => None,
                 Some(report) if report.phase() == ApplicationPhase::Failed => Some(report.diagnostics),
                 Some(_) => return Ok(()),

@@ -61,6 +61,7 @@ impl Reader {
                             let dropped = start - std::mem::replace(&mut self.offset, start + batch.len() as u64);
                             return Ok(Some((dropped, batch)));
                         }
+                        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                         failed if proved => return Err(failed.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())),
                         _ => {}
                     }

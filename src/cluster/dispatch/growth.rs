@@ -10,13 +10,12 @@ use super::{Dispatcher, Holding, LOOKAHEAD, Stage};
 use crate::{
     cluster::{
         Host,
+        book::Entry,
         placement::{Amount, Anywhere, MOST_TASKS, Planner, Room, Space, Want},
     },
     model::{Moment, Now, Outcome, Reason, Resources, yarn_ids::ContainerId},
 };
 
-/// An ask for room that seemed free is planned afresh after this long.
-const ASK_PATIENCE: Duration = Duration::from_secs(5);
 /// A holding that no task needs is kept this long, for the next stage of a job.
 const IDLE: Duration = Duration::from_secs(1);
 /// How long the tasks of a container that YARN has ended get to report by themselves, with their last output.
@@ -27,6 +26,8 @@ const LONGEST_SHUN: Duration = Duration::from_secs(60);
 const MOST_FAULTS: u32 = 3;
 /// They also fail after this many in a row on any hosts, since some may never be asked.
 const MOST_FAULTS_IN_ALL: u32 = 20;
+/// In both cases the failures must span this long, since an outage of the file system looks like a missing file.
+const FAULTS_SPAN: Duration = Duration::from_secs(120);
 /// A host's failures are forgotten this long after it was last left alone.
 const GRUDGE: Duration = Duration::from_secs(600);
 
@@ -36,12 +37,29 @@ pub(super) struct Pending {
     since: Option<Moment>,
 }
 
+/// A run of failures that waiting is unlikely to mend.
+#[derive(Default)]
+pub(super) struct Faults {
+    count: u32,
+    first: Option<Moment>,
+    span: Duration,
+}
+
+impl Faults {
+    fn add(&mut self, now: Moment) {
+        (self.count, self.span) = (self.count + 1, now.since(*self.first.get_or_insert(now)));
+    }
+
+    fn are_lasting(&self, most: u32) -> bool {
+        self.count >= most && self.span >= FAULTS_SPAN
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Setback {
     pub why: String,
     count: u32,
-    /// Of those, the ones that waiting is unlikely to mend.
-    faults: u32,
+    faults: Faults,
     until: Moment,
 }
 
@@ -117,22 +135,37 @@ impl Dispatcher {
         new
     }
 
+    /// A later master finds a stock node's worker only by this entry, so no task starts there until it is saved.
+    pub fn worker_listens(&mut self, id: ContainerId, port: u16) {
+        let Some(holding) = self.holdings.get_mut(&id) else { return };
+        holding.unsaved += 1;
+        let host = holding.space.host.clone();
+        self.record(Entry::Worker { container: id, host, port });
+    }
+
     /// Its files are in place, and it can run tasks.
     pub fn ready(&mut self, id: ContainerId, now: Now) {
         if let Some(holding) = self.holdings.get_mut(&id).filter(|holding| holding.stage == Stage::Starting) {
             (holding.stage, holding.last_needed) = (Stage::Ready, now.moment);
             self.setbacks.remove(&holding.space.host);
-            self.faults = 0;
+            self.faults = Faults::default();
             self.advance(now);
         }
     }
 
     fn set_back(&mut self, host: String, why: String, fault: bool, now: Now) {
         let setback = self.setbacks.entry(host).or_default();
+        setback.why = why;
+        // Containers that were started together fail together, and count as one.
+        if setback.until > now.moment {
+            return;
+        }
         let shun = Duration::from_secs(1 << setback.count.min(16)).min(LONGEST_SHUN);
-        let (count, faults) = (setback.count + 1, setback.faults + u32::from(fault));
-        *setback = Setback { why, count, faults, until: now.moment + shun };
-        self.faults += u32::from(fault);
+        (setback.count, setback.until) = (setback.count + 1, now.moment + shun);
+        if fault {
+            setback.faults.add(now.moment);
+            self.faults.add(now.moment);
+        }
     }
 
     /// The master can't use it. `fault` is a failure that waiting is unlikely to mend.
@@ -220,11 +253,14 @@ impl Dispatcher {
         if self.rules.maximum.holds(self.rules.billed(size)) == 0 && hosts().next().is_some() {
             return Some(format!("its queue grants at most {} at once", Resources::from(self.rules.maximum)));
         }
-        let worst = self.setbacks.values().max_by_key(|setback| setback.faults).filter(|_| self.faults > 0)?;
+        let worst = self.setbacks.values().max_by_key(|setback| setback.faults.count);
+        let is_shared = |holding: &Holding| holding.stage == Stage::Ready && holding.space.alone.is_none();
+        let has_a_place = || !member.runs_alone() && self.holdings.values().any(is_shared);
+        let worst = worst.filter(|_| self.faults.count > 0 && !has_a_place())?;
         let is_faulty =
-            |host: &Host| self.setbacks.get(&host.host).is_some_and(|setback| setback.faults >= MOST_FAULTS);
+            |host: &Host| self.setbacks.get(&host.host).is_some_and(|setback| setback.faults.are_lasting(MOST_FAULTS));
         let everywhere = hosts().next().is_some() && hosts().all(is_faulty);
-        let often = self.faults >= MOST_FAULTS_IN_ALL && self.holdings.is_empty();
+        let often = self.faults.are_lasting(MOST_FAULTS_IN_ALL) && self.holdings.is_empty();
         (everywhere || often).then(|| format!("no node can start it: {}", worst.why))
     }
 
@@ -284,7 +320,8 @@ impl Dispatcher {
     /// Brings what is held and asked for into line with the work that is left.
     pub fn review(&mut self, now: Now) -> Vec<Change> {
         // The ResourceManager lists a dead node as running for ten minutes, and grants nothing there.
-        let is_stale = |pending: &&Pending| pending.since.is_some_and(|since| now.moment.since(since) >= ASK_PATIENCE);
+        let patience = self.book.spec.settings.grant_timeout;
+        let is_stale = |pending: &&Pending| pending.since.is_some_and(|since| now.moment.since(since) >= patience);
         for host in
             self.asks.values().filter(is_stale).map(|pending| pending.ask.hosts[0].clone()).collect::<BTreeSet<_>>()
         {
@@ -300,7 +337,7 @@ impl Dispatcher {
         self.move_services();
         let is_open = |holding: &Holding| matches!(holding.stage, Stage::Starting | Stage::Ready);
         let held: Vec<_> = self.holdings.iter().filter(|(_, holding)| is_open(holding)).map(|(id, _)| *id).collect();
-        let is_fresh = |pending: &Pending| pending.since.is_some_and(|since| now.moment.since(since) < ASK_PATIENCE);
+        let is_fresh = |pending: &Pending| pending.since.is_some_and(|since| now.moment.since(since) < patience);
         let asked: Vec<_> = self.asks.iter().filter(|(_, pending)| is_fresh(pending)).map(|(id, _)| *id).collect();
 
         let (spaces, tasks) = (held.iter().map(|id| self.holdings[id].space.clone()), self.book.counts().running);

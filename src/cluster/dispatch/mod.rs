@@ -10,7 +10,7 @@ use std::{
 };
 
 pub use self::growth::Grant;
-use self::growth::{Pending, Setback};
+use self::growth::{Faults, Pending, Setback};
 use super::{
     Attempt, Host, Status, StopOrder,
     book::{Book, Entry},
@@ -72,7 +72,7 @@ struct Holding {
     ended: u64,
     /// By task, those that its node may run next in its place.
     followers: BTreeMap<u64, Range<u64>>,
-    /// Results that its node has, and the application's directory has not.
+    /// Entries about it that the application's directory has not: results, or before any, where its worker listens.
     unsaved: u64,
     last_needed: Moment,
     /// How its tasks are said to end if they are cut short.
@@ -82,6 +82,9 @@ struct Holding {
 impl Holding {
     /// How many more tasks it may be sent, if its node is to remember them all until they are recorded.
     fn credit(&self) -> u64 {
+        if self.ended == 0 && self.unsaved > 0 {
+            return 0;
+        }
         let unread = self.tasks.values().min().map_or(0, |known| self.ended - known);
         let followers: u64 = self.followers.values().map(|tasks| tasks.end - tasks.start).sum();
         MOST_UNSAVED.saturating_sub(self.unsaved.max(unread) + self.tasks.len() as u64 + followers)
@@ -114,7 +117,7 @@ pub struct Dispatcher {
     asks_made: i64,
     setbacks: BTreeMap<String, Setback>,
     /// Containers that have failed to start since one last did.
-    faults: u32,
+    faults: Faults,
     /// Nothing starts until it is known what earlier masters left running.
     recovering: bool,
     reason: Option<String>,
@@ -138,7 +141,7 @@ impl Dispatcher {
             asks,
             asks_made,
             setbacks,
-            faults: 0,
+            faults: Faults::default(),
             recovering: true,
             reason,
             unsaved,

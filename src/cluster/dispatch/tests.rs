@@ -6,8 +6,9 @@ use fastrand::Rng;
 
 use super::*;
 use crate::{
-    cluster::{admission, spec::Spec},
+    cluster::{admission, settings::Settings, spec::Spec},
     model::{Cpu, Resources, Size},
+    yarn::conf::Conf,
 };
 
 const GIB: u64 = Size::mib(1 << 10).0;
@@ -31,6 +32,8 @@ struct World {
     saved: Vec<Entry>,
     /// A host that is listed as running, and grants nothing.
     dead: Option<usize>,
+    /// No container gets its files.
+    unreadable: bool,
     now: Now,
     made: i64,
 }
@@ -51,9 +54,10 @@ impl World {
     fn new(members: &[String], hosts: Vec<Host>, counts_cpu: bool) -> Self {
         let job = members.iter().map(|each| format!("[[allocations]]\n{each}\ncontainers = [{{ command = ['x'] }}]\n"));
         let (members, _) = admission::members(&mut toml::from_str(&job.collect::<String>()).unwrap()).unwrap();
-        let spec = Arc::new(Spec { members, ..Spec::default() });
-        let (held, asks, saved, dead, now, made) = Default::default();
-        Self { master: master(&spec, &[], counts_cpu), spec, hosts, held, asks, saved, dead, now, made }
+        let settings = Settings::read(&Conf::of([("fs.defaultFS", "file:///")])).unwrap();
+        let spec = Arc::new(Spec { members, settings, ..Spec::default() });
+        let (held, asks, saved, dead, unreadable, now, made) = Default::default();
+        Self { master: master(&spec, &[], counts_cpu), spec, hosts, held, asks, saved, dead, unreadable, now, made }
     }
 
     fn used(&self, host: usize) -> Amount {
@@ -102,8 +106,20 @@ impl World {
                     .granted(request_id, Grant { id, host: self.hosts[host].host.clone(), size }, self.now)
                     .is_some()
             );
+            if self.unreadable {
+                self.master.completed(id, Outcome::without_status(Reason::Lost, "the file is gone"), true, self.now);
+            } else if self.hosts[host].wharf.is_none() {
+                self.master.worker_listens(id, 1);
+            }
             self.master.ready(id, self.now);
             self.carry_out();
+        }
+    }
+
+    fn beat_for(&mut self, seconds: u64) {
+        let end = self.now.moment + Duration::from_secs(seconds);
+        while self.now.moment < end {
+            self.beat();
         }
     }
 
@@ -135,6 +151,11 @@ impl World {
         let member_of = |task: u64| &self.spec.members[self.spec.member_of(task).unwrap()];
         let (member, held, running) = (member_of(task), &self.held[&id], self.running());
         assert!(self.hosts[held.host].takes(member.long_lived));
+        let is_its_worker = |entry: &Entry| matches!(entry, Entry::Worker { container, .. } if *container == id);
+        assert!(
+            self.hosts[held.host].wharf.is_some() || self.saved.iter().any(is_its_worker),
+            "no master could find it"
+        );
         let beside = running.iter().filter(|(other, _)| *other == id);
         assert!(beside.map(|(_, task)| member_of(*task).resources.memory_bytes).sum::<u64>() <= held.size.memory);
         let on_host =
@@ -194,6 +215,8 @@ impl World {
     fn replace_master(&mut self) {
         self.master = master(&self.spec, &self.saved, self.master.rules.counts_cpu);
         self.asks.clear();
+        // One whose worker is not on record can't be reached, and is given back.
+        self.held.retain(|id, held| self.hosts[held.host].wharf.is_some() || self.master.book.workers.contains_key(id));
         for (id, held) in &self.held {
             self.master.inherit(Grant { id: *id, host: self.hosts[held.host].host.clone(), size: held.size }, self.now);
         }
@@ -295,24 +318,36 @@ fn a_large_array_takes_one_container_a_host_and_gives_back_what_it_is_done_with(
 #[test]
 fn tasks_fail_once_no_host_can_start_a_container() {
     let mut world = World::new(&["array = '1-5'".into()], three_hosts(), false);
-    for made in 0..200 {
-        world.now.moment = world.now.moment + Duration::from_secs(1);
-        world.master.set_hosts(world.hosts.clone());
-        for (change, number) in world.master.review(world.now).into_iter().zip(made * 10..) {
-            let id = ContainerId { number, ..ContainerId::default() };
-            world.master.granted(
-                change.request_id,
-                Grant { id, host: change.hosts[0].0.clone(), size: change.size },
-                world.now,
-            );
-            world.master.completed(id, Outcome::without_status(Reason::Lost, "the file is gone"), true, world.now);
-        }
-    }
+    world.unreadable = true;
+    world.beat_for(180);
     let failure = world.master.status().application.first_failure.unwrap().outcome;
     assert_eq!(
         (failure.reason, failure.message.as_str()),
         (Reason::FailedToStart, "no node can start it: the file is gone")
     );
+}
+
+#[test]
+fn no_task_fails_of_an_outage_that_fails_many_containers_at_once() {
+    for seconds in [1, 30, 70, 115] {
+        let services = "array = '1-24'\nresources = { cpu = 0.25 }\nconstraints = { long_lived = true }";
+        let mut world = World::new(&[services.into()], vec![host("a", 8, 32, false), host("b", 8, 32, false)], false);
+        world.unreadable = true;
+        world.beat_for(seconds);
+        world.unreadable = false;
+        world.beat_for(seconds + 1);
+        assert_eq!(world.running().len(), 24, "after {seconds} s");
+    }
+}
+
+#[test]
+fn waiting_tasks_do_not_fail_while_a_container_still_runs_their_like() {
+    let mut world = World::new(&["array = '1-50'".into()], vec![host("a", 2, 8, false)], false);
+    world.beat();
+    (world.hosts[0], world.unreadable) = (host("a", 8, 8, false), true);
+    world.beat_for(600);
+    let counts = world.master.book.counts();
+    assert_eq!((counts.running, counts.failed), (2, 0));
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::{
         ClusterError, Host, Result, Status, cannot,
         dispatch::Grant,
         manager::{self, Manager, Peer},
+        patience::Patience,
         placement::{Amount, Rules},
         remote::one_line,
         spec::Spec,
@@ -31,13 +32,11 @@ use crate::{
 const EAGER: Duration = Duration::from_millis(20);
 const CALM: Duration = Duration::from_millis(500);
 const BETWEEN_SURVEYS: Duration = Duration::from_secs(2);
-const AFTER_OUTAGE: Duration = Duration::from_millis(500);
 
 pub struct Session {
     peer: Peer,
     registration: RegisterMaster,
-    /// How long the ResourceManager may be away.
-    patience: Option<Duration>,
+    patience: Patience,
     response_id: i32,
     node_tokens: HashMap<NodeId, Token>,
     inherited: Vec<GrantedContainer>,
@@ -65,7 +64,6 @@ impl Session {
         let token = token.ok_or_else(|| ClusterError::Refused("YARN gave this container no master's token".into()))?;
         let (identifier, password) = (token.identifier().into(), token.password().into());
         let token = Token { identifier, password, kind: token.kind().into(), service: token.service().into() };
-        let most: i64 = manager.conf.number("yarn.resourcemanager.connect.max-wait.ms")?;
         let mut session = Self {
             peer: manager.peer(MASTER_PROTOCOL, manager.conf.resource_managers(Service::Masters)?, token),
             registration: RegisterMaster {
@@ -73,7 +71,7 @@ impl Session {
                 port: port.into(),
                 tracking_url: format!("http://{host}:{port}/"),
             },
-            patience: most.try_into().ok().map(Duration::from_millis),
+            patience: manager.patience,
             response_id: 0,
             node_tokens: HashMap::new(),
             inherited: Vec::new(),
@@ -99,14 +97,7 @@ impl Session {
 
     /// Repeats it unchanged while the ResourceManager is away: one that it has seen gets the same reply again.
     fn call<R: Message + Default>(&self, method: &'static str, request: &impl Message) -> Result<R, RpcError> {
-        let began = Instant::now();
-        loop {
-            match self.peer.call(method, request) {
-                Err(RpcError::Unreachable { .. }) if self.patience.is_none_or(|most| began.elapsed() < most) => {}
-                answer => return answer,
-            }
-            thread::sleep(AFTER_OUTAGE);
-        }
+        self.patience.persist("the ResourceManager", RpcError::is_outage, || self.peer.call(method, request))
     }
 
     /// Begins to look into the containers of earlier masters.

@@ -19,7 +19,10 @@ use super::{
 };
 use crate::{
     client::{self, Client, Handle, Method, View},
-    cluster::{book::Entry, manager, worker},
+    cluster::{
+        manager::{self, Peer},
+        worker,
+    },
     model::{Allocation, Code, Container, ContainerRequest, Span, Until, yarn_ids::ContainerId},
     yarn::{
         conf::Address,
@@ -95,10 +98,14 @@ impl Link {
 
     pub fn explain(&self, error: &client::Error) -> String {
         match error.is_transient() {
-            true => format!("{} gave no answer for {}", self.host, Span(self.patience)),
+            true => silence(&self.host, self.patience),
             false => format!("{} refused: {error}", self.host),
         }
     }
+}
+
+fn silence(host: &str, patience: Duration) -> String {
+    format!("{host} gave no answer for {}", Span(patience))
 }
 
 /// The thread of one holding.
@@ -129,6 +136,12 @@ impl Master {
             }
         });
     }
+
+    /// Lets a holding take tasks.
+    fn open(self: &Arc<Self>, id: ContainerId) {
+        self.decide(|dispatcher, now| dispatcher.ready(id, now));
+        self.heartbeat.ring();
+    }
 }
 
 impl Holder {
@@ -142,32 +155,48 @@ impl Holder {
                 let lasting = matches!(error, RpcError::Remote { .. }) && !error.is("NMNotYetReadyException");
                 (error.to_string(), lasting)
             })?;
-        drop(peer);
         if let Some(failure) = reply.failed.into_iter().next() {
             return Err((failure.exception.message, true));
         }
         let mut worker = None;
-        while stock && worker.is_none() {
-            match self.orders.recv() {
-                Ok(Order::Listening(port)) => worker = Some(port),
-                Ok(_) => {}
-                Err(_) => return Ok(()),
-            }
+        if stock {
+            let Some(port) = self.await_worker(&peer)? else { return Ok(()) };
+            self.master.decide(|dispatcher, _| dispatcher.worker_listens(*id, port));
+            self.master.recording.ring();
+            worker = Some(port);
         }
-        if let Some(port) = worker {
-            let entry = Entry::Worker { container: *id, host: node.host.clone(), port };
-            self.master.decide(|dispatcher, _| dispatcher.record(entry));
-        }
+        drop(peer);
         let mut link = self.link(worker)?;
         let probe = ContainerRequest { command: ["/bin/sh", "-c", ":"].map(Into::into).into(), ..Default::default() };
         // It starts once the files have come, and in the directory that they are in.
         match link.start(&probe, BETWEEN_PINGS).and_then(|probe| link.finish(probe)) {
             Ok(Container { cwd: Some(cwd), outcome: Some(outcome), .. }) if outcome.succeeded() => {
                 link.directory = cwd.as_path().into();
-                self.serve(&self.publish(link))
+                let link = self.publish(link);
+                self.master.open(link.id);
+                self.serve(&link)
             }
             Ok(probe) => Err(self.after_report(probe.outcome.map(|outcome| outcome.message).unwrap_or_default())),
             Err(error) => Err(self.after_report(link.explain(&error))),
+        }
+    }
+
+    /// Its port, or `None` if the holding was let go. Files may take any time, so only the node's silence is a failure.
+    fn await_worker(&self, node: &Peer) -> Result<Option<u16>, Failure> {
+        let (patience, mut heard) = (self.master.spec.settings.node_timeout, Instant::now());
+        let own = ContainerIds { ids: vec![self.container.id] };
+        loop {
+            match self.orders.recv_timeout(BETWEEN_PINGS) {
+                Ok(Order::Listening(port)) => return Ok(Some(port)),
+                Ok(_) => continue,
+                Err(RecvTimeoutError::Disconnected) => return Ok(None),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            if !node.call::<Empty>("getContainerStatuses", &own).is_err_and(|error| error.is_outage()) {
+                heard = Instant::now();
+            } else if heard.elapsed() >= patience {
+                return Err((silence(&self.container.node.host, patience), false));
+            }
         }
     }
 
@@ -226,15 +255,19 @@ impl Holder {
                 link.persist(|| link.allocation.container(&container.name).stop(None)).ok();
             }
         }
-        for task in wanted {
-            let (master, link) = (&self.master, link.clone());
-            let is_brief = |index: usize| master.spec.members[index].containers.len() == 1 && !live.contains(&task);
-            if master.spec.member_of(task).is_some_and(is_brief) {
-                master.run_each(master.run_one(task, &link, &mut 0));
-            } else {
-                master.spawn("runner", move |master| master.run(task, link));
+        let spec = &self.master.spec;
+        let is_single = |task: u64| spec.member_of(task).is_some_and(|index| spec.members[index].containers.len() == 1);
+        let (ended, others): (Vec<_>, _) =
+            wanted.into_iter().partition(|task| is_single(*task) && !live.contains(task));
+        self.master.run_each(others.into_iter().map(|task| (task, link.clone())).collect());
+        // Hundreds may have ended, so they share a thread. It is not this one, which must notice if the node goes.
+        let shared = link.clone();
+        self.master.spawn("runner", move |master| {
+            for task in ended.into_iter().filter(|task| master.state.lock().dispatcher.holds(shared.id, *task)) {
+                master.run_each(master.run_one(task, &shared, &mut 0));
             }
-        }
+            master.open(shared.id);
+        });
         self.serve(&link)
     }
 
@@ -254,11 +287,7 @@ impl Holder {
 
     /// Until the holding is let go. Its pings are what notice a node that has gone silent under long tasks.
     fn serve(&self, link: &Link) -> Result<(), Failure> {
-        let leased = self.master.decide(|dispatcher, now| {
-            dispatcher.ready(link.id, now);
-            !dispatcher.is_for_a_service(link.id)
-        });
-        self.master.heartbeat.ring();
+        let leased = !self.master.state.lock().dispatcher.is_for_a_service(link.id);
         let mut renewed = None::<Instant>;
         loop {
             let answer = if leased && renewed.is_none_or(|then| then.elapsed() >= BETWEEN_RENEWALS) {

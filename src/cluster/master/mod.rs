@@ -108,17 +108,21 @@ pub fn run() -> Result {
     machine::raise_open_files_limit().map_err(cannot("raise the limit on open files"))?;
     let spec: Arc<Spec> =
         fs::read(SPEC).and_then(|bytes| directory::decode(&bytes)).map_err(cannot("read its spec"))?;
-    let manager = Arc::new(Manager::new(Conf::of(&spec.settings.hadoop))?);
+    let warn = |why| tracing::warn!("{why}");
+    let manager = Arc::new(Manager::new(Conf::of(&spec.settings.hadoop), warn)?);
     let mut book = Book::new(spec.clone());
     let open = |book: &mut Book| {
         let url = spec.directory.parse().map_err(io::Error::other)?;
         let directory = Directory::connect(&url, &spec.owner, &manager.conf.resolved())?;
-        replay(&mut tape::Reader::new(directory.join(RESULTS)), |entry| book.apply(&entry)).map(|()| directory)
+        let mut results = tape::Reader::new(directory.join(RESULTS).patient(warn));
+        replay(&mut results, |entry| book.apply(&entry)).map(|()| directory)
     };
     let directory = open(&mut book).map_err(cannot(format!("read {}", spec.directory)))?;
     let has_items = spec.members.iter().any(|member| member.first_item.is_some());
     let items = has_items.then(|| Items::open(Path::new(ITEMS))).transpose().map_err(cannot("read its items"))?;
-    let tapes = recorder::Tapes::open(&directory, &spec).map_err(cannot(format!("write in {}", spec.directory)))?;
+    // The recorder has a patience of its own, which tells clients why they hear nothing.
+    let tapes = directory.clone().patient(warn).persist(|| recorder::Tapes::open(&directory, &spec));
+    let tapes = tapes.map_err(cannot(format!("write in {}", spec.directory)))?;
     let host = env::var("NM_HOST").map_err(|_| ClusterError::Refused("only YARN starts a master".into()))?;
     let listener = std::net::TcpListener::bind((host.as_str(), 0)).map_err(cannot(format!("listen on {host}")))?;
     let port = listener.local_addr().map_err(cannot("find its port"))?.port();

@@ -57,7 +57,7 @@ type Runs = Vec<(u64, Arc<Link>)>;
 
 impl Master {
     /// Runs this task, and then each that its end makes room for.
-    pub(super) fn run(self: &Arc<Self>, task: u64, link: Arc<Link>) {
+    fn run(self: &Arc<Self>, task: u64, link: Arc<Link>) {
         let (mut next, mut followers) = (Some((task, link)), 0);
         while let Some((task, link)) = next {
             let mut runs = self.run_one(task, &link, &mut followers);
@@ -167,6 +167,11 @@ impl Runner<'_> {
         let outcomes = || ended.iter().filter_map(|container| container.outcome.as_ref());
         let outcome = outcomes().find(|outcome| !outcome.succeeded()).or(outcomes().next());
         let mut outcome = outcome.expect("a finished container has an outcome").clone();
+        // What always restarts finishes only by a stop, though its process may have exited just before that came.
+        let is_endless = |each: &ContainerRequest| each.restart == Restart::Always && each.restart_limit.is_none();
+        if outcome.succeeded() && self.member.containers.iter().any(is_endless) {
+            (outcome.reason, outcome.message) = (Reason::Stopped, "stopped as it was about to restart".into());
+        }
         if let Some(limit) = self.member.time_limit
             && outcome.reason == Reason::Stopped
             && deadline.is_some_and(|deadline| deadline <= clock::wall())

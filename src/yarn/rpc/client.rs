@@ -32,6 +32,11 @@ pub enum RpcError {
 }
 
 impl RpcError {
+    /// Whether a restart or a failover of the server would explain it.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unreachable { .. })
+    }
+
     /// Whether the server threw this class, named without its package.
     pub fn is(&self, name: &str) -> bool {
         matches!(self, Self::Remote { class, .. } if class.rsplit(['.', '$']).next() == Some(name))
