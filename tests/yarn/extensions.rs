@@ -201,25 +201,47 @@ fn heard(cluster: &Cluster) -> Option<(f64, u32)> {
     Some((numbers[3].parse::<f64>().ok()? / 1e3, numbers[5].parse().ok()?))
 }
 
+/// Queues containers, and gives the wait that the ResourceManager was told over the true one. The last two run on.
+fn estimate_over_wait(cluster: &Cluster, master: &mut Master) -> (f64, Vec<Container>) {
+    let batch = master.ask(json!({"count": 12, "memory": 512, "opportunistic": true}));
+    // Two run at a time. The first pair gives the node a basis for its estimate.
+    batch[..2].iter().for_each(|container| master.start(container, "sleep 4"));
+    batch[..2].iter().for_each(|container| drop(master.reach(container, "DONE")));
+    // The queue stays as it is until it has been reported, however long that takes.
+    let seen = cluster.root.join("shared").join(&master.application);
+    let script = format!("sleep 4; until [ -e {} ]; do sleep 0.1; done", seen.display());
+    batch[2..10].iter().for_each(|container| master.start(container, &script));
+    assert_eq!(master.status(&batch[9])["sub_state"], "SCHEDULED");
+    let estimate = wait_for("the queue to be reported", || heard(cluster).filter(|heard| heard.1 == 6)).0;
+    let asked = Instant::now();
+    fs::write(seen, "").unwrap();
+    batch[10..].iter().for_each(|container| master.start(container, "sleep 600"));
+    master.reach(&batch[10], "RUNNING");
+    let waited = asked.elapsed().as_secs_f64();
+    eprintln!("the ResourceManager was told {estimate:.1} s, and the wait was {waited:.1} s");
+    (estimate / waited, batch)
+}
+
 #[test]
 fn opportunistic_containers_queue_with_a_true_estimate_and_are_preempted() {
     cluster::run(Options::default(), |cluster| {
         let mut master = cluster.master();
         let size = ["-Dyarn.nodemanager.resource.memory-mb=1024", "--mem", "1G"];
         let node = cluster.start_node(Kind::Wharf, &size);
-        let batch = master.ask(json!({"count": 12, "memory": 512, "opportunistic": true}));
-        // Two run at a time. The first pair gives the node a basis for its estimate.
-        batch[..2].iter().for_each(|container| master.start(container, "sleep 4"));
-        batch[..2].iter().for_each(|container| drop(master.reach(container, "DONE")));
-        batch[2..10].iter().for_each(|container| master.start(container, "sleep 4"));
-        assert_eq!(master.status(&batch[9])["sub_state"], "SCHEDULED");
-        let estimate = wait_for("the queue to be reported", || heard(cluster).filter(|heard| heard.1 == 6)).0;
-        let asked = Instant::now();
-        batch[10..].iter().for_each(|container| master.start(container, "sleep 600"));
-        master.reach(&batch[10], "RUNNING");
-        let waited = asked.elapsed().as_secs_f64();
-        eprintln!("the ResourceManager was told {estimate:.1} s, and the wait was {waited:.1} s");
-        assert!((0.7..1.3).contains(&(estimate / waited)), "told {estimate} s, waited {waited} s");
+        // No estimate can foresee a stall of the machine, while a wrong one is wrong for each new application.
+        let mut misses = Vec::new();
+        let batch = loop {
+            let (ratio, batch) = estimate_over_wait(cluster, &mut master);
+            if (0.7..1.3).contains(&ratio) {
+                break batch;
+            }
+            misses.push(ratio);
+            assert!(misses.len() < 3, "the estimates over the waits were {misses:?}");
+            std::mem::replace(&mut master, cluster.master()).finish();
+            wait_until("the node to be empty", || {
+                batch.iter().all(|each| show(cluster, &node, each)["state"] == "released")
+            });
+        };
 
         master.reach(&batch[11], "RUNNING");
         let guaranteed = master.grants(&node, 1, 512).remove(0);

@@ -65,6 +65,12 @@ impl Cluster {
         self.spawn("rmadmin", self.java("org.apache.hadoop.yarn.client.cli.RMAdminCLI").args(arguments)).succeed()
     }
 
+    /// `hdfs dfsadmin -safemode`, with `enter` or `leave`.
+    pub fn safe_mode(&self, action: &str) {
+        self.spawn("dfsadmin", self.java("org.apache.hadoop.hdfs.tools.DFSAdmin").args(["-safemode", action]))
+            .succeed();
+    }
+
     pub fn hdfs(&self) -> sync::Client {
         sync::ClientBuilder::new().with_url(site::HDFS).build().unwrap()
     }

@@ -68,7 +68,8 @@ pub struct Cluster {
     options: Options,
     resourcemanagers: RefCell<Vec<Process>>,
     active: Cell<usize>,
-    hdfs_daemons: Vec<Process>,
+    namenode: Option<Process>,
+    datanode: RefCell<Option<Process>>,
     nodes_made: Cell<u8>,
     clients_made: Cell<u32>,
 }
@@ -112,7 +113,8 @@ impl Cluster {
             options,
             resourcemanagers: RefCell::default(),
             active: Cell::new(0),
-            hdfs_daemons: Vec::new(),
+            namenode: None,
+            datanode: RefCell::default(),
             nodes_made: Cell::new(0),
             clients_made: Cell::new(0),
         };
@@ -182,11 +184,18 @@ impl Cluster {
 
     fn start_hdfs(&mut self) {
         self.spawn("format", self.java(NAMENODE).args(["-format", "-force"])).succeed();
-        let namenode = Process::spawn(&mut self.java(NAMENODE), self.root.join("namenode"));
-        let datanode = "org.apache.hadoop.hdfs.server.datanode.DataNode";
-        let mut datanode = Process::spawn(&mut self.java(datanode), self.root.join("datanode"));
+        self.namenode = Some(Process::spawn(&mut self.java(NAMENODE), self.root.join("namenode")));
+        self.start_datanode();
+    }
+
+    pub fn start_datanode(&self) {
+        let mut datanode = self.spawn("datanode", &mut self.java("org.apache.hadoop.hdfs.server.datanode.DataNode"));
         datanode.wait_for_log("Successfully sent block report");
-        self.hdfs_daemons = vec![namenode, datanode];
+        self.datanode.replace(Some(datanode));
+    }
+
+    pub fn kill_datanode(&self) {
+        self.datanode.take();
     }
 
     fn spawn_resourcemanager(&self, index: usize) -> Process {
@@ -265,7 +274,8 @@ pub fn as_list(value: &Value) -> Vec<Value> {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.resourcemanagers.get_mut().clear();
-        self.hdfs_daemons.clear();
+        self.kill_datanode();
+        self.namenode.take();
         isolation::end_all_others();
         if thread::panicking() {
             eprintln!("the cluster's logs are in {}", self.root.display());

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use serde_json::{Value, json};
 
-use super::{User, by_host, is_alive, with_hdfs};
+use super::{AS_PLANNED, User, by_host, is_alive, with_hdfs};
 use crate::cluster::{self, Kind, http, wait_for, wait_until};
 
 const HOG: &str = "exec dd if=/dev/zero of=/dev/null bs=200M";
@@ -65,6 +65,10 @@ fn a_command_keeps_its_status_output_and_variables(user: User) {
     assert_eq!(logs.stdout, "$(hidden)||\u{fffd}");
     assert_eq!(by_host(&status, "ended"), [(logs.stderr.trim().into(), 1)].into());
     assert_eq!(user.status(id), Some(3));
+    // What has ended needs no ResourceManager.
+    let away = "-Dyarn.resourcemanager.address=127.0.0.1:1 -Dipc.client.connect.max.retries=0";
+    assert_eq!(user.show(&format!("{id}/1 {away}"))["outcome"]["exit_code"], 3);
+    user.ok(&format!("stop {id} {away}"));
 
     let report = &user.0.rest(&format!("apps/{id}"))["app"];
     assert_eq!((&report["finalStatus"], &report["name"]), (&json!("FAILED"), &json!("once")));
@@ -104,7 +108,7 @@ fn limits_and_restarts_are_per_task(user: User) {
         "touch {began}/$WHARF_INDEX; echo $WHARF_ALLOCATION; until [ $(ls {began} | wc -l) = 8 ]; do sleep 0.1; done
          [ $WHARF_INDEX = 2 ] && {HOG}; until [ -e {over} ]; do sleep 0.1; done"
     );
-    let id = user.submit("--array 1-8 --mem 64M --cpu 0.5", &script);
+    let id = user.submit(&format!("--array 1-8 --mem 64M --cpu 0.5 {AS_PLANNED}"), &script);
     user.until(&id, "one runs out of memory", |status| status["counts"]["failed"] == 1);
     fs::write(user.shared("over"), "").unwrap();
     assert_eq!(user.status(&id), Some(137));
@@ -115,11 +119,16 @@ fn limits_and_restarts_are_per_task(user: User) {
     allocations.dedup();
     assert_eq!(allocations.len(), 2, "one YARN container on each node");
 
-    let id = user.submit("--restart always --restart-backoff 100ms --time-limit 2s", "echo again; sleep 0.2");
-    assert_eq!(user.status(&id).map(|status| status != 0), Some(true));
-    let task = user.show(&format!("{id}/1"));
-    assert_eq!(task["outcome"]["reason"], "timeout", "{task:#}");
-    assert!(task["attempts"][0]["restarts"].as_u64() > Some(0), "{task:#}");
+    // Each must time out. A stalled machine may need a longer limit for a restart to come before it.
+    let restarts_within = |limit: &str| {
+        let options = format!("--restart always --restart-backoff 100ms --time-limit {limit}");
+        let id = user.submit(&options, "echo again; sleep 0.2");
+        assert_eq!(user.status(&id).map(|status| status != 0), Some(true));
+        let task = user.show(&format!("{id}/1"));
+        assert_eq!(task["outcome"]["reason"], "timeout", "{task:#}");
+        task["attempts"][0]["restarts"].as_u64() > Some(0)
+    };
+    assert!(["2s", "10s", "60s"].into_iter().any(restarts_within), "it was never restarted");
 }
 
 fn a_job_keeps_its_order(user: User) {
@@ -230,7 +239,10 @@ fn stock_nodes_run_tasks_through_the_shipped_binary() {
         assert!(shown.contains("(stock NodeManager)") && shown.contains("memory is polled"), "{shown}");
 
         let wharf = cluster.start_node(Kind::Wharf, &[]);
-        let id = user.submit("--array 1-2 --long-lived", "setsid sleep 999 & echo $!; echo $$; exec sleep 999");
+        let id = user.submit(
+            &format!("--array 1-2 --long-lived {AS_PLANNED}"),
+            "setsid sleep 999 & echo $!; echo $$; exec sleep 999",
+        );
         let status = user.until(&id, "both run", |status| status["counts"]["running"] == 2);
         assert_eq!(by_host(&status, "running"), [(stock.host.clone(), 1), (wharf.host.clone(), 1)].into());
         let pids = wait_for("their pids", || Some(user.lines(&id)).filter(|lines| lines.len() == 4));

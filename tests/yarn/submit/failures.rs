@@ -1,13 +1,18 @@
-//! Nodes, masters and the ResourceManager die, and every task still gives its result.
+//! Nodes, masters, the ResourceManager and HDFS fail, and every task still gives its result.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     io::Read,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use serde_json::{Value, json};
+use wharfd::client::{Client, Method};
 
 use super::{User, by_host, is_alive, kill_now, with_hdfs};
 use crate::cluster::{self, Kind, Options, wait_for, wait_until};
@@ -106,7 +111,7 @@ fn ten_thousand_tasks_outlive_a_node_a_daemon_and_their_master() {
 #[test]
 fn running_work_outlives_its_master_and_the_resourcemanager() {
     cluster::run(Options { recovery: true, ..with_hdfs() }, |cluster| {
-        let mut node = cluster.start_node(Kind::Wharf, &[]);
+        let mut node = cluster.start_node(Kind::Wharf, &["--faults"]);
         let (user, go) = (User(cluster), cluster.root.join("shared/go"));
         let script = format!("echo $$; until [ -e {} ]; do sleep 0.1; done; echo done", go.display());
         let id = user
@@ -136,11 +141,17 @@ fn running_work_outlives_its_master_and_the_resourcemanager() {
         restart_daemon();
         assert!(first.iter().all(|pid| is_alive(*pid)));
 
-        // Taking the container away costs its tasks no retry, of which they have none.
+        // Taking the container away costs its tasks no retry, of which they have none, even if the daemon dies of it.
         let listed: Value =
             serde_json::from_str(&cluster.spawn("ps", &mut node.wharf(&["ps", "--json"])).succeed().stdout).unwrap();
         let held = listed["allocations"].as_array().unwrap().iter().find(|each| each["reusable"] == true).unwrap();
-        cluster.spawn("stop", &mut node.wharf(&["stop", held["id"].as_str().unwrap()])).succeed();
+        let daemon = Client::local(node.root.join("state")).with_patience(Duration::ZERO);
+        let crash = json!({"fault": "crash", "step": "stop_sent"});
+        daemon.call(Method::POST, "/v1/faults").json(&crash).fetch::<Value>().unwrap();
+        // Whether the answer gets out first is a race.
+        daemon.allocation(held["id"].as_str().unwrap()).stop(None).ok();
+        node.daemon().finish();
+        node.start();
         pids(4);
         fs::write(go, "").unwrap();
         assert_eq!(follower.succeed().stdout.matches("done").count(), 6);
@@ -151,5 +162,54 @@ fn running_work_outlives_its_master_and_the_resourcemanager() {
             (&attempts[0]["outcome"]["reason"], &attempts[1]["outcome"]["exit_code"]),
             (&json!("lost"), &json!(0))
         );
+    });
+}
+
+#[test]
+fn an_application_and_its_followers_outlive_safe_mode_and_a_lost_datanode() {
+    cluster::run(with_hdfs(), |cluster| {
+        let user = User(cluster);
+        user.write("word", "one");
+        let gate = |name: &str| format!("until [ -e {} ]; do sleep 0.1; done", user.shared(name).display());
+        let script = format!("echo $(cat word); {}; echo two; {}; echo three", gate("second"), gate("third"));
+        // Each has a YARN container to itself, so that several fail at once.
+        let mut waiter = user.start("submit --yarn --wait --long-lived --array 1-3 --mem 64M --file word", &script);
+        let id = wait_for("the id", || waiter.output().strip_suffix('\n').map(String::from));
+
+        // With no node until now, the master starts in safe mode.
+        cluster.safe_mode("enter");
+        let node = cluster.start_node(Kind::Wharf, &[]);
+        let log = node.root.join(format!("logs/{id}/{}_01_000001/stderr", id.replace("application", "container")));
+        wait_until("the master to wait", || fs::read_to_string(&log).is_ok_and(|log| log.contains("waiting up to")));
+
+        // Its containers then can't get their file, for more than one round.
+        cluster.kill_datanode();
+        cluster.safe_mode("leave");
+        let is_end = |line: &&str| line.contains("Container Transitioned") && line.ends_with("to COMPLETED");
+        let failures = || cluster.resourcemanager_log().lines().filter(is_end).count();
+        wait_until("containers to fail", || failures() > 3 || !waiter.is_running());
+        cluster.start_datanode();
+        let mut follower = user.start(&format!("logs -f {id}"), "");
+        wait_until("the first lines", || follower.output().lines().count() == 3 || !waiter.is_running());
+        waiter.assert_running();
+
+        // The follower is held back until there is output that it can't read, and the master has results to write.
+        let signal = |signal| kill(Pid::from_raw(follower.pid() as i32), signal).unwrap();
+        signal(Signal::SIGSTOP);
+        fs::write(user.shared("second"), "").unwrap();
+        wait_until("the second lines", || user.lines(&id).len() == 6);
+        cluster.kill_datanode();
+        signal(Signal::SIGCONT);
+        fs::write(user.shared("third"), "").unwrap();
+        follower.wait_for_log("waiting up to 5m for hdfs://");
+        waiter.assert_running();
+        cluster.start_datanode();
+
+        assert_eq!(follower.succeed().stdout, ["one\n", "two\n", "three\n"].map(|line| line.repeat(3)).concat());
+        waiter.succeed();
+        let status = user.show(&id);
+        assert_eq!((&status["counts"]["succeeded"], &status["cluster"]["lost_attempts"]), (&json!(3), &json!(0)));
+        let attempts = cluster::as_list(&cluster.rest(&format!("apps/{id}/appattempts"))["appAttempts"]["appAttempt"]);
+        assert_eq!(attempts.len(), 1);
     });
 }

@@ -14,6 +14,9 @@ use serde_json::Value;
 
 use crate::cluster::{Cluster, Finished, Node, Options, Process, wait_for, wait_until, wharf_binary};
 
+/// For a test of how work spreads: on a stalled machine, a grant that is merely late would be asked for elsewhere.
+const AS_PLANNED: &str = "-Dwharf.grant-timeout=5m";
+
 fn with_hdfs() -> Options {
     Options { hdfs: true, ..Options::default() }
 }

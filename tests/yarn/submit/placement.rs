@@ -1,6 +1,6 @@
 //! Where work goes, and how services move.
 
-use super::{User, by_host, is_alive, with_hdfs};
+use super::{AS_PLANNED, User, by_host, is_alive, with_hdfs};
 use crate::cluster::{self, Kind, Options, wait_for, wait_until};
 
 #[test]
@@ -22,7 +22,7 @@ fn long_lived_work_spreads_over_stable_nodes_and_batch_work_uses_all() {
         assert!(is_stable(&user.lines(early)[0]));
 
         user.wait_until_empty(&[]);
-        let services = user.submit("--long-lived --array 1-4", "exec sleep 999");
+        let services = user.submit(&format!("--long-lived --array 1-4 {AS_PLANNED}"), "exec sleep 999");
         let status = user.until(&services, "all four run", |status| status["counts"]["running"] == 4);
         assert_eq!(by_host(&status, "running"), stable.iter().map(|node| (node.host.clone(), 2)).collect());
         assert!(is_stable(status["cluster"]["master"].as_str().unwrap()));
@@ -31,14 +31,17 @@ fn long_lived_work_spreads_over_stable_nodes_and_batch_work_uses_all() {
         // By default, masters get a tenth of a queue.
         let filler = user.submit("", "exec sleep 999");
         let go = user.shared("go");
-        let batch = user.submit("--array 1-6", &format!("until [ -e {} ]; do sleep 0.1; done", go.display()));
+        let script = format!("until [ -e {} ]; do sleep 0.1; done", go.display());
+        let batch = user.submit(&format!("--array 1-6 {AS_PLANNED}"), &script);
         let says = |text: &'static str| {
             move |status: &serde_json::Value| status["waiting"]["reason"].to_string().contains(text)
         };
         user.until(&batch, "it says why it waits", says("AM resource limit exceeded"));
-        user.ok(&format!("stop {services} {filler}"));
+        // Only the end of the services lets it start, so they hold no room when it plans, and the rest can fill no node.
+        user.ok(&format!("stop {services}"));
         let status = user.until(&batch, "all six run", |status| status["counts"]["running"] == 6);
         assert_eq!(by_host(&status, "running").len(), 3, "{status:#}");
+        user.ok(&format!("stop {services} {filler}"));
         std::fs::write(go, "").unwrap();
         assert_eq!(user.status(&batch), Some(0));
     });
