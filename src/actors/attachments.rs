@@ -67,7 +67,7 @@ impl Client {
     }
 
     fn dismiss(mut self, outcome: &Outcome) {
-        let line = super::launch::to_json(&Attached::Ended(outcome.clone())) + "\n";
+        let line = format!("{}\n", serde_json::json!(Attached::Ended(outcome.clone())));
         _ = self.connection.write_all(line.as_bytes());
     }
 }

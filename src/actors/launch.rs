@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Node;
 use crate::{
-    keeper::{Cwd, Launch, Limits, Start},
+    keeper::{self, Cwd, Launch, Limits, Start},
     model::{
         ContainerId, ContainerRequest, Environment, GPU, Moment, ShownContainerId, Text,
         records::{AllocationRecord, ContainerRecord, Entry},
@@ -23,10 +23,6 @@ pub fn limits(record: &AllocationRecord) -> Limits {
         memory_bytes: if limited { spec.resources.memory_bytes } else { 0 },
         idle: spec.class == crate::model::Class::Opportunistic,
     }
-}
-
-pub fn to_json(record: &impl serde::Serialize) -> String {
-    serde_json::to_string(record).expect("records are plain data")
 }
 
 impl Node {
@@ -77,8 +73,8 @@ impl Node {
             limits: limits(record),
             leak_grace: record.spec.leak_grace.unwrap_or(self.settings.leak_grace).0,
             launch: self.launch(entry, container, env, now),
-            allocation_record: to_json(record),
-            container_record: to_json(container),
+            allocation_record: keeper::record(record),
+            container_record: keeper::record(container),
             attachment: None,
         }
     }

@@ -155,8 +155,8 @@ pub fn adopt(launcher: &Launcher, id: AllocationId, run: RunId) -> bool {
 
 fn from_copy(launcher: &Launcher, id: AllocationId, run: RunId) -> Result<bool, super::board::BoardError> {
     let Some(origin) = launcher.keepers.origin(run) else { return Ok(false) };
-    let mut allocation: AllocationRecord = serde_json::from_str(&origin.allocation_record)?;
-    let container: ContainerRecord = serde_json::from_str(&origin.container_record)?;
+    let mut allocation: AllocationRecord = serde_json::from_str(origin.allocation_record.get())?;
+    let container: ContainerRecord = serde_json::from_str(origin.container_record.get())?;
     let row = allocation.row();
     let stale = |entry: &Entry, state: &State| {
         let before_retry =

@@ -112,6 +112,7 @@ impl Runtime {
             granter,
             gpus,
             registry,
+            launch_thread: Arbiter::current(),
             faults,
             exit,
             stopping,

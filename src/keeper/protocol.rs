@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    KeeperError, Launch, Limits, RunStatus,
+    KeeperError, Launch, Limits, Record, RunStatus,
     home::{Home, KeeperId},
 };
 use crate::{
@@ -79,7 +79,7 @@ pub enum Order {
         call: Call,
         allocation: AllocationId,
         limits: Limits,
-        record: String,
+        record: Record,
     },
     Freeze(bool),
     Probe {
@@ -113,8 +113,8 @@ pub struct Request {
     pub limits: Limits,
     pub leak_grace: Duration,
     pub launch: Launch,
-    pub allocation_record: String,
-    pub container_record: String,
+    pub allocation_record: Record,
+    pub container_record: Record,
     /// If so, four descriptors came with it: the three streams and the connection.
     pub attached: bool,
     pub attached_terminal: bool,

@@ -60,11 +60,18 @@ impl RunStatus {
     }
 }
 
+/// JSON that a keeper carries and stores without reading it.
+pub type Record = Box<serde_json::value::RawValue>;
+
+pub fn record(of: &impl Serialize) -> Record {
+    serde_json::value::to_raw_value(of).expect("records are plain data")
+}
+
 /// A keeper's copy of what a run was started from.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub struct Origin {
-    pub allocation_record: String,
-    pub container_record: String,
+    pub allocation_record: Record,
+    pub container_record: Record,
     pub env: Arc<Environment>,
 }
 
@@ -75,9 +82,9 @@ pub struct Start {
     pub limits: Limits,
     pub leak_grace: Duration,
     pub launch: Launch,
-    /// Opaque JSON, given back by [`Origin`].
-    pub allocation_record: String,
-    pub container_record: String,
+    /// Given back by [`Origin`].
+    pub allocation_record: Record,
+    pub container_record: Record,
     pub attachment: Option<Attachment>,
 }
 

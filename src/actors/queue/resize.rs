@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::{Queue, rows};
 use crate::{
     actors::{commands::Answer, launch},
+    keeper,
     model::{
         AllocationId, Code, Refusal, ResizeRequest, Resources,
         records::{AllocationPhase, AllocationSpec, Entry},
@@ -91,7 +92,7 @@ impl Queue {
         self.scheduler.resize(id, rows::demand(&with_spec(&entry, both)), clock::moment())?;
         self.resizing.insert(id);
         let limited =
-            self.launcher.keepers.update(id, launch::limits(&resized.allocation), launch::to_json(&resized.allocation));
+            self.launcher.keepers.update(id, launch::limits(&resized.allocation), keeper::record(&resized.allocation));
         context.spawn(limited.into_actor(self).map(move |limited, this, context| {
             this.resizing.remove(&id);
             let mut state = this.launcher.board.lock();

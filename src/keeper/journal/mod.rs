@@ -13,7 +13,7 @@ pub use reader::{Contents, Recorded, Unreadable, read};
 use serde::{Deserialize, Serialize};
 pub use writer::Journal;
 
-use super::{RunStatus, protocol::Header};
+use super::{Record, RunStatus, protocol::Header};
 use crate::{
     model::{AllocationId, Environment, RunId},
     platform::process::Identity,
@@ -29,8 +29,8 @@ pub enum Entry {
     Starting {
         allocation: AllocationId,
         run: RunId,
-        allocation_record: String,
-        container_record: String,
+        allocation_record: Record,
+        container_record: Record,
     },
     Status {
         run: RunId,
@@ -40,7 +40,7 @@ pub enum Entry {
     /// Replaces the allocation's record in the runs so far.
     Updated {
         allocation: AllocationId,
-        record: String,
+        record: Record,
     },
     /// They never started, or their ends are in the store.
     Dropped(Vec<RunId>),
@@ -60,7 +60,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        keeper::{home::KeeperId, protocol::VERSION},
+        keeper::{home::KeeperId, protocol::VERSION, record},
         model::{Now, Outcome},
         platform::isolation::Site,
     };
@@ -89,13 +89,13 @@ mod tests {
             if random.u8(..20) == 0 {
                 env = Arc::new([("N".into(), number.to_string().into())].into());
             }
-            journal.begin(allocation, run, &env, "first".into(), "c".repeat(1_000)).unwrap();
+            journal.begin(allocation, run, &env, record(&-1), record(&"c".repeat(1_000))).unwrap();
             let status =
                 RunStatus::Ended { outcome: Outcome::exited(number as i32), started: None, ended: Now::default() };
             journal.append(&Entry::Status { run, status: status.clone(), identity: None });
-            expected.insert(run, (allocation, status, env.clone(), "first".to_owned()));
+            expected.insert(run, (allocation, status, env.clone(), "-1".to_owned()));
             if random.u8(..5) == 0 {
-                journal.append(&Entry::Updated { allocation, record: number.to_string() });
+                journal.append(&Entry::Updated { allocation, record: record(&number) });
                 expected.values_mut().filter(|run| run.0 == allocation).for_each(|run| run.3 = number.to_string());
             }
             if expected.len() > 8 {
@@ -110,8 +110,9 @@ mod tests {
             }
             if random.u8(..50) == 0 {
                 let found = read(&path).unwrap().runs.into_iter();
-                let found =
-                    found.map(|(id, r)| (id, (r.allocation, r.status, r.origin.env, r.origin.allocation_record)));
+                let found = found.map(|(id, r)| {
+                    (id, (r.allocation, r.status, r.origin.env, r.origin.allocation_record.to_string()))
+                });
                 assert_eq!(found.collect::<BTreeMap<_, _>>(), expected);
             }
         }
@@ -124,7 +125,9 @@ mod tests {
         let path = directory.path().join("journal");
         let mut journal = Journal::create(path.clone(), header(VERSION)).unwrap();
         for run in [RunId(1), RunId(2)] {
-            journal.begin(AllocationId(1), run, &Arc::default(), String::new(), format!("record {run}")).unwrap();
+            journal
+                .begin(AllocationId(1), run, &Arc::default(), record(&()), record(&format!("record {run}")))
+                .unwrap();
         }
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("record 1", "record 9")).unwrap();
         assert_eq!(read(&path).unwrap().runs.into_keys().collect::<Vec<_>>(), [RunId(2)]);

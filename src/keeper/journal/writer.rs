@@ -15,7 +15,7 @@ use nix::{
 
 use super::{CHECKSUM_BYTES, Entry, checksum};
 use crate::{
-    keeper::{home::KeeperId, protocol::Header},
+    keeper::{Record, home::KeeperId, protocol::Header},
     model::{AllocationId, Environment, RunId},
 };
 
@@ -95,8 +95,8 @@ impl Journal {
         allocation: AllocationId,
         run: RunId,
         env: &Arc<Environment>,
-        allocation_record: String,
-        container_record: String,
+        allocation_record: Record,
+        container_record: Record,
     ) -> io::Result<()> {
         let (pending, lines) = (self.pending.len(), self.lines.len());
         if !self.env.as_ref().is_some_and(|last| Arc::ptr_eq(last, env)) {

@@ -23,7 +23,7 @@ use tokio::sync::{Mutex, Notify, oneshot};
 pub use self::relays::Leg;
 use self::table::{Run, Table, Urgency};
 use super::{
-    KeeperError, Launch, Limits, Origin, Owner, RunStatus, SampleTarget, Start,
+    KeeperError, Launch, Limits, Origin, Owner, Record, RunStatus, SampleTarget, Start,
     home::KeeperId,
     protocol::{Call, Charter, Fault, Order, Request},
 };
@@ -125,7 +125,7 @@ impl Keepers {
         &self,
         allocation: AllocationId,
         limits: Limits,
-        record: String,
+        record: Record,
     ) -> impl Future<Output = Result<(), KeeperError>> + use<> {
         let table = &mut *self.0.table.borrow_mut();
         let id = table.holders.get(&allocation).copied();

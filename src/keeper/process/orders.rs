@@ -3,7 +3,7 @@
 use super::{Keeper, relay::Relay, run::Run};
 use crate::{
     keeper::{
-        Attachment, Limits,
+        Attachment, Limits, Record,
         channel::Filled,
         journal::Entry,
         protocol::{Fault, Order},
@@ -94,7 +94,7 @@ impl Keeper<'_> {
         }
     }
 
-    fn update(&mut self, allocation: AllocationId, limits: Limits, record: String) -> Result<(), Fault> {
+    fn update(&mut self, allocation: AllocationId, limits: Limits, record: Record) -> Result<(), Fault> {
         let Some(tenant) = self.tenant.as_mut().filter(|tenant| tenant.allocation == allocation) else { return Ok(()) };
         let (before, asked) = (tenant.limits.memory_bytes, limits.memory_bytes);
         if asked != 0 && (before == 0 || asked < before) {

@@ -81,7 +81,7 @@ fn memory_shrinks_only_down_to_what_is_in_use() {
         usage_until(&rig, "it holds its memory", |usage| usage.memory_bytes >= 30 << 20);
         let resize = |mib: u64| {
             let limits = Limits { cpu: Cpu(500), cpu_cap: true, memory_bytes: mib << 20, idle: false };
-            rig.wait(async |pool| pool.update(ONE, limits, "null".into()).await)
+            rig.wait(async |pool| pool.update(ONE, limits, wharfd::keeper::record(&())).await)
         };
         assert!(matches!(resize(10), Err(KeeperError::MemoryInUse { .. })));
         [100, 200, 0, 48].into_iter().for_each(|mib| resize(mib).unwrap());
@@ -107,7 +107,7 @@ fn the_kernel_is_told_to_kill_opportunistic_work_first_and_keepers_last() {
         let [idle, unnamed, reserved] = runs.map(|run| rig.running(run));
         assert!([rig.keeper_of(runs[0]), reserved, unnamed, idle].map(score).is_sorted_by(|a, b| a < b));
         let promoted = Limits { cpu: Cpu::ONE, memory_bytes: 1 << 30, ..Limits::default() };
-        rig.wait(async |pool| pool.update(ONE, promoted, "null".into()).await).unwrap();
+        rig.wait(async |pool| pool.update(ONE, promoted, wharfd::keeper::record(&())).await).unwrap();
         assert_eq!(score(idle), score(reserved));
     });
 }
@@ -147,7 +147,7 @@ fn idle_work_yields_the_cpu_until_it_is_promoted() {
         // Without cgroups, only root can take a process out of the idle class.
         if isolation != Isolation::Polling || crate::support::is_root() {
             let promoted = Limits { cpu: Cpu::ONE, ..Limits::default() };
-            rig.wait(async |pool| pool.update(ONE, promoted, "null".into()).await).unwrap();
+            rig.wait(async |pool| pool.update(ONE, promoted, wharfd::keeper::record(&())).await).unwrap();
             until_ratio("it gets its share", |ratio| ratio > 0.5);
         }
     });

@@ -121,7 +121,7 @@ fn work_is_adopted_again_after_the_whole_state_directory_is_deleted() {
         rig.close();
         fs::remove_dir_all(&rig.settings.state_dir).unwrap();
         rig.open(true);
-        assert_eq!(rig.until("it is found", |pool| pool.origin(run)).allocation_record, "\"allocation 7\"");
+        assert_eq!(rig.until("it is found", |pool| pool.origin(run)).allocation_record.get(), "\"allocation 7\"");
         assert_eq!((rig.pool(|pool| pool.runs()), rig.running(run)), (vec![(AllocationId(7), run)], pid));
         assert_eq!(rig.pool(|pool| pool.allocations()), [AllocationId(7)]);
         assert!(is_alive(other.running(others)));

@@ -153,8 +153,8 @@ impl Rig {
             limits: Limits { cpu: Cpu::ONE, ..Limits::default() },
             leak_grace: PATIENCE * 4,
             launch,
-            allocation_record: format!("\"allocation {allocation}\""),
-            container_record: format!("\"run {run}\""),
+            allocation_record: wharfd::keeper::record(&format!("allocation {allocation}")),
+            container_record: wharfd::keeper::record(&format!("run {run}")),
             attachment: None,
         }
     }
