@@ -22,6 +22,7 @@ mod preemption;
 mod queue;
 mod reasons;
 mod resize;
+mod succession;
 #[cfg(test)]
 mod tests;
 mod victims;
@@ -53,6 +54,7 @@ pub struct Scheduler {
     lenders: HashMap<AllocationId, Lender>,
     history: History,
     forecaster: Forecaster,
+    ahead: Option<succession::Ahead>,
     /// Time alone never lets work start, so with no change there is nothing to decide.
     changed: bool,
 }
@@ -64,6 +66,7 @@ impl Scheduler {
             lenders: HashMap::new(),
             history: History::default(),
             forecaster: Forecaster::default(),
+            ahead: None,
             changed: false,
         }
     }
@@ -272,20 +275,6 @@ impl Scheduler {
             }
         }
         (count, sum)
-    }
-
-    /// Whether, as things stand, each grant of the row that is freed goes straight to its next task.
-    pub fn is_uncontested(&self, row: AllocationId) -> bool {
-        self.node.is_uncontested(row)
-    }
-
-    /// Up to `most` ids that may be lined up behind one grant of an uncontested row. Enough are left for every other.
-    pub fn heirs(&self, row: AllocationId, most: usize) -> impl Iterator<Item = AllocationId> {
-        let grants = self.node.ledger.grants().len().max(1) as u64;
-        let row = self.node.queue.row(row).filter(|_| self.is_uncontested(row)).into_iter();
-        row.flat_map(move |row| row.ids.lowest((row.ids.len() / (2 * grants)).min(most as u64)))
-            .flatten()
-            .map(AllocationId)
     }
 
     /// Up to `tasks` ids that are likely to be granted next, by row. Backfill may grant others first.

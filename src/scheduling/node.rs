@@ -163,18 +163,6 @@ impl Node {
         })
     }
 
-    pub fn is_uncontested(&self, row: AllocationId) -> bool {
-        let Some(ask) = self.queue.row(row).map(|row| &row.ask) else { return false };
-        let pool = ask.demand.pool();
-        let mut desks = self.queue.line(pool).desks();
-        let is_first = desks.next().is_some_and(|(_, desk)| desk.rows.keys().next() == Some(&row));
-        let is_alone = desks.next().is_none() && self.queue.line(Pool { outside: true, ..pool }).len() == 0;
-        let is_settled = self.closed.is_none() && self.promised.is_empty() && self.ledger.leaving.is_empty();
-        let is_held =
-            |&(limit, _): &(Limit, i64)| self.ledger.room(limit, pool.class) >= 0 && self.ledger.shortage(limit) <= 0;
-        pool.class == Class::Guaranteed && is_first && is_alone && is_settled && ask.claims.iter().all(is_held)
-    }
-
     pub fn cpu_room(&self, pool: Pool) -> i64 {
         self.ledger.room(Limit::Cpu(pool.scope(&self.ledger.policy)), pool.class)
     }

@@ -49,6 +49,10 @@ impl Queue {
         self.flows.iter().map(|flow| flow.joined - flow.left).sum()
     }
 
+    pub fn tasks_in(&self, pool: Pool) -> u64 {
+        self.flows[pool.index()].joined - self.flows[pool.index()].left
+    }
+
     pub fn line(&self, pool: Pool) -> &Line {
         &self.lines[pool.index()]
     }

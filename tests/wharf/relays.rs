@@ -1,4 +1,4 @@
-//! Arrays of tiny tasks, which keepers are handed ahead of their grants. Each test acts in the middle of that flow.
+//! Tiny tasks, which keepers are handed ahead of their grants. Each test acts in the middle of that flow.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -68,13 +68,14 @@ fn runs(daemon: &Daemon) -> BTreeMap<u64, usize> {
     runs
 }
 
+fn relayed(daemon: &Daemon) -> u64 {
+    let metrics = daemon.http("GET /metrics", "").text();
+    metrics.lines().find_map(|line| line.strip_prefix("wharf_tasks_relayed_total ")?.parse().ok()).unwrap()
+}
+
 fn await_relays(daemon: &Daemon) {
-    let relayed = || -> u64 {
-        let metrics = daemon.http("GET /metrics", "").text();
-        metrics.lines().find_map(|line| line.strip_prefix("wharf_tasks_relayed_total ")?.parse().ok()).unwrap()
-    };
-    let before = relayed();
-    until("tasks are relayed", || relayed() > before + 2);
+    let before = relayed(daemon);
+    until("tasks are relayed", || relayed(daemon) > before + 2);
 }
 
 fn most_at_once(spans: impl Iterator<Item = (Timestamp, Timestamp)>) -> i32 {
@@ -125,6 +126,33 @@ fn one_at_a_time_keeps_its_order_and_other_work_gets_the_next_slot() {
     }
     let tasks: Vec<u64> = ledger(&daemon).into_iter().filter(|line| *line < 1_000_000).collect();
     assert!(tasks.iter().copied().eq(0..tasks.len() as u64), "{tasks:?}");
+}
+
+#[test]
+fn separate_requests_run_in_order_each_with_its_own_command_and_environment() {
+    let daemon = Daemon::builder().setting("cpu", 1).start();
+    let request = |number: u64| {
+        let (script, env) = (format!("echo {number} $GROUP >> ledger"), json!({"GROUP": (number / 25).to_string()}));
+        let container = json!({"command": ["sh", "-c", script], "cwd": daemon.dir(), "env": env});
+        let resources = json!({"memory": if number % 40 == 39 { "64M" } else { "128M" }});
+        serde_json::from_value(json!({"resources": resources, "containers": [container]})).unwrap()
+    };
+    let wanted = |number: &u64| number % 31 != 30;
+    let expected: String = (0..150).filter(wanted).map(|number| format!("{number} {}\n", number / 25)).collect();
+    until("requests are relayed", || {
+        daemon.write("ledger", "");
+        let (client, holder) = (daemon.client(), daemon.submit_script(&[], "exec sleep 999"));
+        let ids: Vec<_> = (0..150).map(|number| client.allocate(&request(number)).unwrap().id).collect();
+        (0..150)
+            .filter(|number| !wanted(number))
+            .for_each(|number| _ = client.allocation(ids[number as usize]).stop(None).unwrap());
+        client.allocation(holder).stop(None).unwrap();
+        for (number, id) in (0..).zip(ids) {
+            assert_eq!(daemon.outcome(&id.to_string()).succeeded(), wanted(&number));
+        }
+        assert_eq!(daemon.read("ledger"), expected);
+        relayed(&daemon) > 20
+    });
 }
 
 #[test]

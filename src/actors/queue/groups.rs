@@ -58,13 +58,11 @@ impl Queue {
     }
 
     fn end_all(&mut self, ids: Range<u64>, within: impl Fn(ApplicationId) -> bool, ending: &Ending) {
+        self.end_relays(|record| ids.contains(&record.id.0) && within(record.application));
         let launcher = self.launcher.clone();
         let state = launcher.board.lock();
         let arrays = state.arrays().filter(|array| ids.contains(&array.plan.first.0) && within(array.plan.application));
         let mut rows: BTreeSet<AllocationId> = arrays.map(|array| array.plan.first).collect();
-        drop(state);
-        rows.iter().for_each(|row| self.end_relays(Some(*row)));
-        let state = launcher.board.lock();
         let mut granted = Vec::new();
         for record in state.entries_in(ids).map(|entry| &entry.allocation).filter(|record| within(record.application)) {
             if record.is_granted() {
@@ -92,7 +90,7 @@ impl Queue {
     fn retry(&mut self, retry: Retry, context: &mut Context<Self>) -> Result<Vec<AllocationId>, Refusal> {
         let (Retry { seen, mut failures, left }, launcher) = (retry, self.launcher.clone());
         launcher.closed().map_or(Ok(()), Err)?;
-        failures.arrays.iter().for_each(|(array, _)| self.end_relays(Some(array.plan.first)));
+        self.end_relays(|record| record.application == seen.id);
         self.scheduler.has_room(self.held_back.len() + failures.entries.len() + failures.arrays.len())?;
         let (id, stamp) = (seen.id, (launcher.board.take_run(), clock::moment()));
         // Only a retry undoes a failure. The rest may have moved on, and left the board, while they were read.

@@ -68,7 +68,7 @@ impl Queue {
             context.run_later(QUIET, Self::age_marks);
             return;
         }
-        self.end_relays(None);
+        self.end_relays(|_| true);
         self.marking = Marking::default();
         self.launcher.board.set_pace(Duration::ZERO);
         let mut state = self.launcher.board.lock();

@@ -46,8 +46,6 @@ pub struct Queue {
     timeouts: HashMap<AllocationId, Errand>,
     resizing: HashSet<AllocationId>,
     marking: marking::Marking,
-    /// The array whose tasks are being handed ahead.
-    relayed: Option<AllocationId>,
     drain: Chore<Moment>,
 }
 
@@ -62,7 +60,6 @@ pub fn start(launcher: &Rc<Launcher>) {
         timeouts: HashMap::new(),
         resizing: Default::default(),
         marking: Default::default(),
-        relayed: None,
         drain: Chore::default(),
     });
 }

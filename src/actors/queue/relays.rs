@@ -1,31 +1,34 @@
-//! Arrays of very short tasks: a slot would stand idle while the daemon frees each and grants the next. So while
-//! nothing else could have that slot, its keeper is handed the next tasks ahead, as a relay.
+//! Very short work: a slot would stand idle while the daemon frees one task and grants the next. So while nothing else
+//! could have that slot, its keeper is handed the next ones ahead, as a relay.
 //!
-//! A task in a relay is out of the scheduler, and still queued on the board. It is granted when the one before it is
-//! freed, at the time that its keeper gives.
+//! What waits in a relay is out of the scheduler, and still queued on the board. It is granted when the one before it
+//! is freed, at the time that its keeper gives.
 
 use std::sync::Arc;
 
 use super::{Queue, rows};
 use crate::{
     actors::{allocation, board::State, launcher::Launcher},
-    keeper::{Leg, Start},
+    keeper::Leg,
     model::{
-        AllocationId, Class, Code, ContainerId, Devices, Now, Refusal, Restart, Step,
-        records::{AllocationEvent, AllocationPhase, ArrayPlan, ContainerEvent, Entry},
+        AllocationId, Code, ContainerId, Devices, Now, Refusal, Restart, Step,
+        records::{AllocationEvent, AllocationPhase, AllocationRecord, ContainerEvent, ContainerPhase, Entry},
     },
     platform::clock,
     scheduling::Held,
 };
 
-/// Whether its tasks need nothing from the daemon between their grant and their start, and end with their process.
-fn can_relay(plan: &ArrayPlan) -> bool {
-    let (spec, [container]) = (&plan.spec, &plan.containers[..]) else { return false };
+/// Whether it needs nothing from the daemon between its grant and its start, and ends with its process.
+fn can_relay(Entry { allocation, containers }: &Entry) -> bool {
+    let (spec, [container]) = (&allocation.spec, &containers[..]) else { return false };
     let request = &container.spec.request;
     let timed = [spec.time_limit, spec.queue_timeout, spec.lease, request.time_limit, request.lease];
-    (spec.class == Class::Guaranteed && !spec.reusable && request.restart != Restart::Always)
-        && (spec.files.is_empty() && request.files.is_empty() && container.spec.after.is_empty())
-        && (request.attach.is_none() && !request.stdin && timed.iter().all(Option::is_none))
+    let is_new =
+        container.phase == ContainerPhase::Pending && container.previous.is_none() && container.trial.is_none();
+    (is_new && container.refits.is_empty() && !container.spec.is_process_less() && timed.iter().all(Option::is_none))
+        && (spec.files.is_empty() && request.files.is_empty() && spec.resources.named.is_empty())
+        && (!spec.reusable && request.restart != Restart::Always && container.spec.after.is_empty())
+        && (request.attach.is_none() && !request.stdin)
 }
 
 fn launch(leg: Leg) -> [ContainerEvent; 2] {
@@ -53,7 +56,7 @@ fn record_grant(state: &mut State, leg: Leg, since: Option<Now>) -> bool {
 impl Launcher {
     /// Comes before any change to a task. While its keeper is ahead of the records, the change has to wait for them.
     pub(in crate::actors) fn leave_relay(&self, id: AllocationId) -> Result<(), Refusal> {
-        let behind = || Refusal::new(Code::Retry, format!("news of task {id} is on its way from its keeper"));
+        let behind = || Refusal::new(Code::Retry, format!("news of allocation {id} is on its way from its keeper"));
         if self.keepers.interrupt_relay(id) { Err(behind()) } else { Ok(()) }
     }
 
@@ -73,20 +76,18 @@ impl Queue {
     pub(super) fn extend_relay(&mut self, id: AllocationId) -> Option<()> {
         let launcher = self.launcher.clone();
         let state = launcher.board.lock();
-        let entry = state
-            .entry(id)
-            .filter(|entry| entry.allocation.task.is_some() && entry.verdict().is_some() && !launcher.closing.get())?;
-        let (row, container) = (entry.allocation.row(), entry.containers.first()?);
+        let entry = state.entry(id).filter(|entry| entry.verdict().is_some() && !launcher.closing.get())?;
+        let container = entry.containers.last()?;
         let (last, digest) = (Leg { allocation: id, run: container.run }, container.spec.env);
-        let room = Some(launcher.keepers.relay_room(last)).filter(|room| *room > 0)?;
-        let array = state.array(row).filter(|array| array.plan.is_plain(entry) && can_relay(&array.plan))?;
-        let is_ready = |id: &AllocationId| array.progress.waiting.contains(id.0) && state.is_marked(*id);
-        let heirs = self.scheduler.heirs(row, room).take_while(is_ready);
-        let tasks: Vec<Entry> = heirs.filter_map(|id| Some(state.peek(id)?.into_owned())).collect();
+        let room = self.scheduler.share_of_heirs().min(launcher.keepers.relay_room(last));
+        // A keeper holds one environment at a time.
+        let fits = |task: &Entry| {
+            can_relay(task) && task.containers[0].spec.env == digest && state.is_marked(task.allocation.id)
+        };
+        let heirs = self.scheduler.heirs(id).take(room).map_while(|id| Some(state.peek(id)?.into_owned()).filter(fits));
+        let tasks = Some(heirs.collect::<Vec<_>>()).filter(|tasks| !tasks.is_empty())?;
         drop(state);
-        if tasks.is_empty() || self.relayed.is_some_and(|other| other != row) {
-            return None;
-        }
+        let ids: Vec<_> = tasks.iter().map(|task| (task.allocation.row(), task.allocation.id)).collect();
         let (env, now) = (launcher.board.environment(digest).ok()??, clock::now());
         let start = |mut task: Entry| {
             let leg = Leg { allocation: task.allocation.id, run: launcher.board.take_run() };
@@ -94,11 +95,8 @@ impl Queue {
             launch(leg).into_iter().for_each(|event| task.containers[0].apply(event, now));
             launcher.start(&task, &task.containers[0], Arc::clone(&env), now.moment)
         };
-        let starts: Vec<Start> = tasks.into_iter().map(start).collect();
-        let ids: Vec<AllocationId> = starts.iter().map(|start| start.allocation).collect();
-        launcher.keepers.extend_relay(last, starts).then_some(())?;
-        ids.into_iter().for_each(|id| self.scheduler.cancel(row, Some(id)));
-        self.relayed = Some(row);
+        launcher.keepers.extend_relay(last, tasks.into_iter().map(start).collect()).then_some(())?;
+        ids.into_iter().for_each(|(row, id)| self.scheduler.take_ahead(row, id));
         launcher.faults.reach(Step::StartSent);
         Some(())
     }
@@ -121,7 +119,7 @@ impl Queue {
     /// Comes before each decision. Other work never waits for a relay: what has not begun goes back in the queue.
     pub(super) fn review_relays(&mut self) {
         let launcher = self.launcher.clone();
-        if self.relayed.take_if(|row| !self.scheduler.is_uncontested(*row)).is_some() {
+        if self.scheduler.is_overtaken() {
             launcher.keepers.call_off_relays();
         }
         for leg in launcher.keepers.take_strays() {
@@ -142,18 +140,16 @@ impl Queue {
         }
     }
 
-    /// Leaves no task of the row, or of any, queued that has begun. For a moment that may grant more than there is,
-    /// since the tasks before it are not yet known to have ended.
-    pub(super) fn end_relays(&mut self, row: Option<AllocationId>) {
+    /// If any of these is in a relay, leaves nothing queued that has begun. For a moment that may grant more than there
+    /// is, since what ran before it is not yet known to have ended.
+    pub(super) fn end_relays(&mut self, among: impl Fn(&AllocationRecord) -> bool) {
         let launcher = self.launcher.clone();
-        if self.relayed.take_if(|relayed| row.is_none_or(|row| row == *relayed)).is_some() || row.is_none() {
+        let is_among =
+            |leg: &Leg| launcher.board.lock().peek(leg.allocation).is_some_and(|task| among(&task.allocation));
+        if launcher.keepers.relay_legs().iter().any(is_among) {
             launcher.keepers.call_off_relays();
+            launcher.keepers.relay_legs().into_iter().for_each(|leg| self.grant_leg(leg, None));
         }
         self.review_relays();
-        let ids = row.map_or(Some(0..u64::MAX), |row| Some(launcher.board.lock().array(row)?.plan.ids()));
-        let legs = ids.into_iter().flat_map(|ids| {
-            launcher.keepers.relay_legs().into_iter().filter(move |leg| ids.contains(&leg.allocation.0))
-        });
-        legs.for_each(|leg| self.grant_leg(leg, None));
     }
 }

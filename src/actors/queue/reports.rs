@@ -52,7 +52,10 @@ impl Queue {
     fn waiting(&mut self, row: AllocationId) -> Option<Waiting> {
         match self.held_back.get(&row) {
             Some(held) => Some(Waiting { reason: held.reason.clone(), estimated_wait_seconds: None }),
-            None => self.scheduler.waiting(row, clock::moment()),
+            None => self.scheduler.waiting(row, clock::moment()).or_else(|| {
+                let next = || Waiting { reason: "about to start".into(), estimated_wait_seconds: Some(0.0) };
+                self.launcher.keepers.is_relayed(row).then(next)
+            }),
         }
     }
 

@@ -86,7 +86,7 @@ impl Queue {
     /// Makes the ledger and the queue anew from the board.
     pub(super) fn rebuild(&mut self, context: &mut Context<Self>) {
         let launcher = self.launcher.clone();
-        self.end_relays(None);
+        self.end_relays(|_| true);
         self.scheduler = Scheduler::new(launcher.policy.clone());
         (self.held_back, self.timeouts) = Default::default();
         let (mut granted, mut rows) = (Vec::new(), BTreeSet::new());

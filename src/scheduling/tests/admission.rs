@@ -229,3 +229,26 @@ fn growth_takes_only_what_is_free_and_not_kept_for_the_head() {
     bench.resize(first, guaranteed(2.0, 0)).unwrap();
     assert_eq!(bench.scheduler.load(Class::Guaranteed), (2, resources(4.0, 0)));
 }
+
+#[test]
+fn work_taken_ahead_is_overtaken_by_whatever_would_have_gone_before_it() {
+    let one = guaranteed(1.0, 1);
+    let overtakes = |change: &dyn Fn(&mut Bench, [AllocationId; 2])| {
+        let mut bench = Bench::new(policy(2.0, 8));
+        let (running, earlier) = ([bench.run(one.clone()), bench.run(one.clone())], bench.submit(one.clone()));
+        bench.scheduler.cancel(earlier, None);
+        let next = bench.submit(one.clone());
+        assert_eq!(bench.scheduler.heirs(running[0]).collect::<Vec<_>>(), [next]);
+        bench.scheduler.take_ahead(next, next);
+        change(&mut bench, [running[1], earlier]);
+        bench.scheduler.is_overtaken()
+    };
+    assert!(!overtakes(&|_, _| ()));
+    assert!(!overtakes(&|bench, _| _ = bench.submit(one.clone())));
+    assert!(!overtakes(&|bench, _| _ = bench.submit(opportunistic(1.0, 1))));
+    assert!(overtakes(&|bench, _| _ = bench.submit(Demand { user: 1, ..one.clone() })));
+    assert!(overtakes(&|bench, _| _ = bench.submit(Demand { priority: 1, ..one.clone() })));
+    assert!(overtakes(&|bench, [_, row]| bench.scheduler.enqueue(row, Arc::new(one.clone()), row.alone(), bench.now)));
+    assert!(overtakes(&|bench, [other, _]| bench.free(other)));
+    assert!(overtakes(&|bench, _| bench.scheduler.set_closed(Some("draining".into()))));
+}

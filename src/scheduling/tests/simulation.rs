@@ -143,10 +143,9 @@ impl World {
 
     fn end(&mut self, id: AllocationId) {
         let Live { row, demand, victim, .. } = self.live.remove(&id).unwrap();
-        let next = self.waiting.iter().find(|(_, waiting)| waiting.0 == row && waiting.1 == demand);
-        // Only short tasks are relayed, and they never last long enough to lend.
+        // Only short work is relayed, and that never lasts long enough to lend.
         let lends = self.bench.scheduler.node.ledger.grants()[&id].lent != Default::default();
-        self.heir = next.filter(|_| !lends && self.bench.scheduler.is_uncontested(row)).map(|(id, _)| *id);
+        self.heir = self.bench.scheduler.heirs(id).next().filter(|_| !lends);
         self.bench.free(id);
         // A task that was resized no longer belongs with the rest of its array.
         let demand = self.waiting.values().find(|waiting| waiting.0 == row).map_or(demand, |waiting| waiting.1.clone());
