@@ -59,6 +59,8 @@ async fn start_each(
                 added => Ok(added.is_ok()),
             }
         } else {
+            // Nothing is waited for from here on, and launches must not be held up meanwhile.
+            tokio::task::yield_now().await;
             exists()
         };
         if !added? {

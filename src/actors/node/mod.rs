@@ -144,7 +144,7 @@ impl Node {
                 }
             });
         });
-        answer.await.map_err(|_| Refusal::new(Code::Retry, "the daemon is shutting down"))
+        answer.await.map_err(|_| Refusal::new(Code::Retry, "it was interrupted; send the request again"))
     }
 
     /// One that no other request has, for when the caller gave no key.

@@ -115,9 +115,7 @@ impl Handler<Addressed> for Queue {
     type Result = Reply;
 
     fn handle(&mut self, Addressed(id, command): Addressed, context: &mut Context<Self>) -> Reply {
-        let left = self.launcher.leave_relay(id);
-        self.review_relays();
-        if let Err(refusal) = left {
+        if let Err(refusal) = self.leave_relay(id) {
             self.decide(context);
             return commands::ready(Err(refusal));
         }
@@ -219,6 +217,7 @@ impl Queue {
     /// If the allocation is over, takes it out of the ledger or the queue, and only then says so.
     fn free(&mut self, id: AllocationId) {
         let launcher = self.launcher.clone();
+        let handed_over = launcher.keepers.heir(id).and_then(|(_, at)| at);
         self.extend_relay(id);
         let mut state = launcher.board.lock();
         let Some((entry, verdict)) = state.entry(id).and_then(|entry| Some((entry, entry.verdict()?))) else {
@@ -232,9 +231,11 @@ impl Queue {
             (entry.allocation.row(), entry.allocation.application, entry.allocation.granted.is_some());
         let attached = entry.containers.iter().filter(|record| record.spec.request.attach.is_some());
         let attached: Vec<_> = attached.map(|record| record.run).collect();
-        let heir = launcher.keepers.heir(id);
-        let since = entry.allocation.granted.unwrap_or_default();
-        let now = heir.and_then(|(_, at)| at).filter(|at| at.moment >= since.moment).unwrap_or_else(clock::now);
+        let heir = launcher.keepers.heir(id).map(|(leg, _)| leg);
+        // The keeper's time, unless the records would then run backwards.
+        let submitted = heir.and_then(|leg| Some(state.entry(leg.allocation)?.allocation.submitted));
+        let earliest = entry.allocation.granted.into_iter().chain(submitted).map(|at| at.moment).max();
+        let now = handed_over.filter(|at| Some(at.moment) >= earliest).unwrap_or_else(clock::now);
         if granted {
             let ran_to_end = matches!(&verdict, Verdict::Release(outcome) if outcome.succeeded());
             self.scheduler.free(id, ran_to_end, now.moment);
@@ -261,7 +262,7 @@ impl Queue {
         }
         drop(state);
         attached.into_iter().for_each(|run| launcher.keepers.settle(run));
-        heir.into_iter().for_each(|(leg, _)| self.grant_leg(leg, Some(now)));
+        heir.into_iter().for_each(|leg| self.grant_leg(leg, Some(now)));
         launcher.keepers.release(id);
         if !requeue {
             launcher.files.end(Ended::Allocation(id));

@@ -72,6 +72,13 @@ impl Launcher {
 }
 
 impl Queue {
+    /// As the launcher's, and it leaves the allocation either granted or back in the scheduler.
+    pub(super) fn leave_relay(&mut self, id: AllocationId) -> Result<(), Refusal> {
+        let left = self.launcher.leave_relay(id);
+        self.review_relays();
+        left
+    }
+
     /// Hands more tasks to the keeper of one that has just ended.
     pub(super) fn extend_relay(&mut self, id: AllocationId) -> Option<()> {
         let launcher = self.launcher.clone();

@@ -54,7 +54,7 @@ impl Queue {
         reply: oneshot::Sender<Result<Answer, Refusal>>,
         context: &mut Context<Self>,
     ) -> Result<(), Refusal> {
-        self.launcher.leave_relay(id)?;
+        self.leave_relay(id)?;
         let entry = self.launcher.board.lock().peek(id).map(std::borrow::Cow::into_owned);
         let entry = match entry {
             Some(entry) if entry.allocation.task.is_some() && entry.allocation.phase == AllocationPhase::Queued => {

@@ -52,7 +52,7 @@ struct Pool {
     chores: Notify,
     /// Wakes the task that sweeps up after dead keepers.
     deaths: Notify,
-    /// A keeper has said hello, been sent all its orders, or been swept.
+    /// A keeper has said hello, become idle, been sent all its orders, or been swept.
     progress: Notify,
     /// Held by the first of those that wait for a keeper.
     turnstile: Mutex<()>,

@@ -129,6 +129,7 @@ impl Pool {
         if keeper.usage == Use::Draining && keeper.live == 0 && matches!(keeper.link, Link::Open(_)) {
             keeper.usage = Use::Idle;
             table.idle.push((id, Instant::now()));
+            self.progress.notify_waiters();
             self.send(table, id, &Order::Release, Urgency::Soon);
         }
     }
@@ -186,6 +187,7 @@ impl Pool {
             if let Ok(id) = self.create(table) {
                 table.keeper(id).usage = Use::Idle;
                 table.idle.insert(0, (id, Instant::now()));
+                self.progress.notify_waiters();
             }
         }
     }
