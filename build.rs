@@ -1,6 +1,6 @@
 //! Every `wharf run` pays for loading the binary, so it is linked to load quickly.
 
-use std::{env, fs, io, path::Path};
+use std::{collections::HashSet, env, fs, io, path::Path};
 
 const ORDER: &str = "link-order.txt";
 
@@ -26,7 +26,10 @@ fn main() -> io::Result<()> {
 fn gather_what_runs() -> io::Result<()> {
     println!("cargo::rerun-if-changed={ORDER}");
     let rule = |stem| format!("*(.text.{stem}* .text.unlikely.{stem}* .text.startup.{stem}*)\n");
-    let rules: String = fs::read_to_string(ORDER)?.lines().map(rule).collect();
+    let (names, mut seen) = (fs::read_to_string(ORDER)?, HashSet::new());
+    // Another compiler or dependency gives other hashes. A name without one matches all instances of a generic.
+    let stems = names.lines().filter_map(|name| Some(&name[..name.rfind("17h")? + "17h".len()]));
+    let rules: String = names.lines().chain(stems).filter(|stem| seen.insert(*stem)).map(rule).collect();
     let script = Path::new(&setting("OUT_DIR")).join("order.ld");
     fs::write(&script, format!("SECTIONS {{ .text.everyday : {{\n{rules}}} }} INSERT BEFORE .text;\n"))?;
     link(&format!("-T{}", script.display()));

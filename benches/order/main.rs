@@ -8,9 +8,9 @@ mod trace;
 #[cfg(target_arch = "x86_64")]
 fn main() -> trace::Outcome {
     let named = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let stems = trace::stems_in_use(named.as_deref().unwrap_or(env!("CARGO_BIN_EXE_wharf")).as_ref())?;
-    println!("{} names", stems.len());
-    Ok(std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/link-order.txt"), stems.join("\n") + "\n")?)
+    let names = trace::names_in_use(named.as_deref().unwrap_or(env!("CARGO_BIN_EXE_wharf")).as_ref())?;
+    println!("{} names", names.len());
+    Ok(std::fs::write(concat!(env!("CARGO_MANIFEST_DIR"), "/link-order.txt"), names.join("\n") + "\n")?)
 }
 
 #[cfg(not(target_arch = "x86_64"))]

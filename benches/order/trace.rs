@@ -45,7 +45,7 @@ sleep 5
 "$0" node
 "#;
 
-pub fn stems_in_use(program: &Path) -> Outcome<Vec<String>> {
+pub fn names_in_use(program: &Path) -> Outcome<Vec<String>> {
     let (program, state_dir) = (program.canonicalize()?, tempfile::tempdir()?);
     let functions = functions(&program)?;
     let mut session = Command::new("sh");
@@ -75,8 +75,8 @@ pub fn stems_in_use(program: &Path) -> Outcome<Vec<String>> {
         }
     }
     tracer.calls.sort_by_key(|(rank, _)| *rank);
-    let (stems, mut seen) = (tracer.calls.iter().map(|(_, address)| stem(&functions[address])), HashSet::new());
-    Ok(stems.filter(|stem| seen.insert(*stem)).map(String::from).collect())
+    let (names, mut seen) = (tracer.calls.iter().map(|(_, address)| bare(&functions[address])), HashSet::new());
+    Ok(names.filter(|name| seen.insert(*name)).map(String::from).collect())
 }
 
 fn functions(program: &Path) -> Outcome<BTreeMap<u64, String>> {
@@ -88,10 +88,10 @@ fn functions(program: &Path) -> Outcome<BTreeMap<u64, String>> {
     Ok(listing.lines().filter_map(function).collect())
 }
 
-/// A name without the hash and the number that differ between builds.
-fn stem(name: &str) -> &str {
-    let end = if name.starts_with("_ZN") { name.rfind("17h").map(|hash| hash + "17h".len()) } else { name.find('.') };
-    &name[..end.unwrap_or(name.len())]
+/// A name without the number that differs between builds.
+fn bare(name: &str) -> &str {
+    let hash = name.rfind("17h").filter(|_| name.starts_with("_ZN")).unwrap_or(0);
+    &name[..name[hash..].find('.').map_or(name.len(), |dot| hash + dot)]
 }
 
 struct Tracer<'a> {
