@@ -112,7 +112,6 @@ impl Runtime {
             granter,
             gpus,
             registry,
-            launch_thread: Arbiter::current(),
             faults,
             exit,
             stopping,

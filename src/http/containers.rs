@@ -13,7 +13,7 @@ use super::{
     input::{IdempotencyKey, StopQuery, WaitQuery, signal_number},
 };
 use crate::{
-    actors::{Admission, Command, ContainerCommand, Node},
+    actors::{Admission, Command, ContainerCommand},
     model::{
         self, Container, ContainerId, ContainerState, InputProgress, Reason, Refusal, ReplaceRequest, SignalRequest,
         Until, limits,
@@ -36,11 +36,12 @@ fn has_reached(entry: &Entry, id: &ContainerId, until: Until) -> bool {
     }
 }
 
-pub async fn view_when(node: &Node, id: &ContainerId, query: &WaitQuery) -> Answer<Container> {
+pub async fn view_when(caller: &Caller, id: &ContainerId, query: &WaitQuery) -> Answer<Container> {
     let watched = id.clone();
-    query.wait(|until| node.board.until_entry(id.allocation, move |entry| has_reached(entry, &watched, until))).await;
-    let view =
-        node.board.read(id.allocation, |entry, state| Some(state.container_view(entry, entry.container(&id.name)?)))?;
+    query.wait(|until| caller.board.until_entry(id.allocation, move |entry| has_reached(entry, &watched, until))).await;
+    let view = caller
+        .board
+        .read(id.allocation, |entry, state| Some(state.container_view(entry, entry.container(&id.name)?)))?;
     view.flatten().ok_or_else(|| not_found(format_args!("container {id}")))
 }
 

@@ -136,6 +136,11 @@ impl Caller {
             _ = self.saved().await;
         }
     }
+
+    /// One that no other request has, for when the caller gave no key.
+    pub fn unique_receipt(&self) -> Receipt {
+        Receipt { key: Digest(self.board.take_run().0.into()), body: Digest::default() }
+    }
 }
 
 pub fn signal_number(text: &str) -> Answer<i32> {

@@ -5,10 +5,10 @@ use tokio::time::Instant;
 
 use super::{access::Caller, allocations, audit, containers::view_when, errors::Answer, input::WaitQuery};
 use crate::{
-    actors::{Admission, Node, Sender},
+    actors::Admission,
     model::{
-        AllocationId, Code, Container, ContainerId, ContainerRequest, ContainerState, Refusal, SequenceReply,
-        SequenceRequest, SequenceStep, Span, Until, limits, validate,
+        Code, ContainerId, ContainerRequest, ContainerState, Refusal, SequenceReply, SequenceRequest, SequenceStep,
+        Span, Until, limits, validate,
     },
 };
 
@@ -22,53 +22,39 @@ pub async fn run(caller: Caller, payload: Payload) -> Answer {
     let allocation = caller.allocation_id()?;
     let request: SequenceRequest = validate::decode(&caller.description(payload, limits::SMALL_BODY_BYTES).await?)?;
     validate::sequence(&request).map_err(Refusal::from)?;
-    let sender = allocations::sender_within(&caller, allocation)?;
-    let work = move |node: Node| async move { start_each(&node, &sender, allocation, request).await };
-    let step = |container: Container| {
-        // The directory is made at the first byte.
-        let printed = caller.layout.container_logs(&ContainerId { allocation, name: container.name.clone() }).exists();
-        SequenceStep { container, printed }
-    };
-    let started: Vec<_> = caller.on_launch_thread(work).await??.into_iter().map(step).collect();
-    audit::created(&caller.request, started.len());
-    caller.saved_change().await?;
-    Ok(HttpResponse::Ok().json(SequenceReply { started }))
-}
-
-async fn start_each(
-    node: &Node,
-    sender: &Sender,
-    allocation: AllocationId,
-    request: SequenceRequest,
-) -> Answer<Vec<Container>> {
-    let (began, timeout, mut started) = (Instant::now(), request.timeout.0, Vec::<Container>::new());
+    let (sender, began, timeout) =
+        (allocations::sender_within(&caller, allocation)?, Instant::now(), request.timeout.0);
+    let mut started: Vec<SequenceStep> = Vec::new();
     for task in request.tasks {
         let id = ContainerId { allocation, name: task.name };
         let exists = || -> Answer<bool> {
-            Ok(node.board.read(allocation, |entry, _| entry.container(&id.name).is_some())? == Some(true))
+            Ok(caller.board.read(allocation, |entry, _| entry.container(&id.name).is_some())? == Some(true))
         };
-        let in_time =
-            started.last().is_none_or(|last| last.state == ContainerState::Finished && began.elapsed() < timeout / 2);
+        let in_time = started
+            .last()
+            .is_none_or(|last| last.container.state == ContainerState::Finished && began.elapsed() < timeout / 2);
         let added: Answer<bool> = if in_time {
             let (name, index, item) = (Some(id.name.clone()), task.index, task.item);
             let container = ContainerRequest { name, index, item, ..request.container.clone() };
-            let new = Admission::new(node, sender).container(container, allocation, node.unique_receipt())?;
-            match node.add_container(allocation, new).await {
+            let new = Admission::new(&caller, &sender).container(container, allocation, caller.unique_receipt())?;
+            match caller.add_container(allocation, new).await {
                 Err(refusal) if refusal.code == Code::Conflict && exists()? => Ok(true),
                 Err(refusal) if started.is_empty() => Err(refusal.into()),
                 added => Ok(added.is_ok()),
             }
         } else {
-            // Nothing is waited for from here on, and launches must not be held up meanwhile.
-            tokio::task::yield_now().await;
             exists()
         };
         if !added? {
             break;
         }
         let left = timeout.saturating_sub(began.elapsed());
-        started
-            .push(view_when(node, &id, &WaitQuery { wait: Some(Until::Finished), timeout: Some(Span(left)) }).await?);
+        let container =
+            view_when(&caller, &id, &WaitQuery { wait: Some(Until::Finished), timeout: Some(Span(left)) }).await?;
+        // The directory is made at the first byte.
+        started.push(SequenceStep { container, printed: caller.layout.container_logs(&id).exists() });
     }
-    Ok(started)
+    audit::created(&caller.request, started.len());
+    caller.saved_change().await?;
+    Ok(HttpResponse::Ok().json(SequenceReply { started }))
 }

@@ -5,9 +5,9 @@ mod requests;
 
 use std::{ops::Deref, sync::Arc, time::Duration};
 
-use actix::{Actor, ArbiterHandle, Context, Handler, Message};
+use actix::{Actor, Context, Handler, Message};
 pub use requests::Submitted;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 use super::{
     board::Board,
@@ -17,10 +17,7 @@ use super::{
 };
 use crate::{
     files::Files,
-    model::{
-        Code, Enforcement, Isolation, Layout, Refusal, Resources, Settings, Timestamp,
-        records::{Digest, Receipt},
-    },
+    model::{Code, Enforcement, Isolation, Layout, Refusal, Resources, Settings, Timestamp},
     scheduling::Policy,
 };
 
@@ -41,7 +38,6 @@ pub struct Shared {
     /// What each `gpu` unit is called in `CUDA_VISIBLE_DEVICES`.
     pub(super) gpus: Vec<String>,
     pub(super) registry: Arc<Registry>,
-    pub(super) launch_thread: ArbiterHandle,
     pub(super) faults: Faults,
     pub(super) exit: watch::Sender<Option<Exit>>,
     /// `shutdown --stop-all` is waiting for the work to end.
@@ -127,29 +123,6 @@ impl Node {
         M: Message<Result: Send> + Clone + Send + 'static,
     {
         insist(async || self.ask_once::<Queue, M>(&Key::Queue, message.clone()).await).await
-    }
-
-    /// Runs `work` beside the queue, where a message to an actor wakes no thread. It is dropped if this is.
-    pub async fn on_launch_thread<T: Send + 'static, F: Future<Output = T> + 'static>(
-        &self,
-        work: impl FnOnce(Self) -> F + Send + 'static,
-    ) -> Result<T, Refusal> {
-        let (node, (mut reply, answer)) = (self.clone(), oneshot::channel());
-        self.launch_thread.spawn_fn(move || {
-            actix::spawn(async move {
-                tokio::select! {
-                    biased;
-                    () = reply.closed() => {}
-                    done = work(node) => drop(reply.send(done)),
-                }
-            });
-        });
-        answer.await.map_err(|_| Refusal::new(Code::Retry, "it was interrupted; send the request again"))
-    }
-
-    /// One that no other request has, for when the caller gave no key.
-    pub fn unique_receipt(&self) -> Receipt {
-        Receipt { key: Digest(self.board.take_run().0.into()), body: Digest::default() }
     }
 
     /// Sets or clears what one source has against the node's health.
