@@ -22,6 +22,9 @@ use crate::{
     },
 };
 
+/// How long input waits for its container to start. One that waits for other work may never do so.
+const START_WAIT: model::Span = model::Span::seconds(10);
+
 fn has_reached(entry: &Entry, id: &ContainerId, until: Until) -> bool {
     let Some(container) = entry.container(&id.name) else { return true };
     match (&container.phase, until) {
@@ -185,7 +188,7 @@ struct InputQuery {
 pub async fn input(caller: Caller, payload: Payload) -> Answer {
     let (id, query) = (caller.container_id()?, caller.query::<InputQuery>()?);
     let bytes = caller.bytes(payload, limits::SMALL_BODY_BYTES).await?;
-    view_when(&caller, &id, &WaitQuery { wait: Some(Until::Active), timeout: None }).await?;
+    view_when(&caller, &id, &WaitQuery { wait: Some(Until::Active), timeout: Some(START_WAIT) }).await?;
     let offset = caller.input(id.allocation, id.name, query.offset, &bytes, query.end).await?;
     Ok(HttpResponse::Ok().json(InputProgress { offset }))
 }

@@ -183,3 +183,13 @@ fn an_application_is_ready_only_when_each_of_its_allocations_is() {
     waiter.finish().ok();
     assert!(daemon.client().application(&id).get().unwrap().ready);
 }
+
+#[test]
+fn input_for_a_container_that_does_not_start_is_refused() {
+    let daemon = Daemon::start();
+    let endless = daemon.submit_script(&[], "exec sleep 999");
+    let request = serde_json::json!({"containers": [{"command": ["cat"], "stdin": true, "after": [endless]}]});
+    let waiting = daemon.client().allocate(&serde_json::from_value(request).unwrap()).unwrap();
+    let refusal = daemon.http(&format!("POST /v1/allocations/{}/containers/main/stdin?offset=0", waiting.id), "text");
+    assert!(refusal.is(409).text().contains("is pending, not running"), "{}", refusal.text());
+}
